@@ -1,0 +1,1 @@
+"""The `pendra-vllm` command."""

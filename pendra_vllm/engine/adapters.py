@@ -1,0 +1,78 @@
+"""What each loaded LoRA adapter holds. vLLM hashes only its name and path."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.lora.utils import get_adapter_absolute_path
+
+from ..keeper.home import Home
+from ..rules.keys import digest_of
+from .digests import Stamp, digest_files
+from .facts import pick
+
+_OPTIONS = (
+    "lora_dtype target_modules enable_embedding_modules enable_tower_connector_lora "
+    "enable_mixed_moe_lora_format enable_moe_shared_loras"
+)
+
+
+@dataclass(eq=False)
+class Adapter:
+    folder: Path
+    files: list[Stamp]
+    digest: str
+    identified: bool
+
+
+def _stamps(folder: Path) -> list[Stamp]:
+    try:
+        return [Stamp.of(file) for file in sorted(folder.glob("adapter_*")) if file.is_file()]
+    except OSError:
+        return []
+
+
+class Adapters:
+    def __init__(self, config: VllmConfig, home: Home) -> None:
+        self._options = pick(config.lora_config, _OPTIONS)
+        self._home = home
+        self._by_id: dict[int, Adapter] = {}
+        self.distrusted: set[str] = set()  # The pool may hold mixed blocks under these digests.
+
+    def loading(self, request: LoRARequest) -> None:
+        """Call before the workers are told to load it."""
+        known = self._by_id.get(request.lora_int_id)
+        if known is not None and not request.load_inplace:
+            return
+        folder = Path(get_adapter_absolute_path(request.lora_path))
+        files = _stamps(folder)
+        if known is not None and known.identified and known.files == files:
+            return
+        try:
+            content = digest_files(files, self._home) if files else None
+        except OSError:
+            content = None
+        facts = {"files": content, "options": self._options, "3d": request.is_3d_lora_weight}
+        digest = digest_of(facts)
+        identified = content is not None and digest not in self.distrusted
+        digest = digest if identified else secrets.token_hex(16)
+        self._by_id[request.lora_int_id] = Adapter(folder, files, digest, identified)
+
+    def refused(self, request: LoRARequest) -> None:
+        """The load failed, so a worker may still hold the old one."""
+        if adapter := self._by_id.get(request.lora_int_id):
+            adapter.digest, adapter.identified = secrets.token_hex(16), False
+
+    def for_request(self, request: LoRARequest) -> Adapter:
+        self.loading(request)
+        adapter = self._by_id[request.lora_int_id]
+        if (files := _stamps(adapter.folder)) != adapter.files:
+            # A worker holds the old content until it happens to evict and reload it.
+            adapter = Adapter(adapter.folder, files, secrets.token_hex(16), identified=False)
+            self._by_id[request.lora_int_id] = adapter
+        return adapter
+
+    def is_current(self, lora_id: int, digest: str) -> bool:
+        return self._by_id[lora_id].digest == digest

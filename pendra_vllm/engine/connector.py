@@ -1,0 +1,189 @@
+"""The connector: vLLM's offloading scheduler and worker, over our manager and transfers."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorRole,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
+    OffloadingConnectorMetadata,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import (
+    OffloadingConnectorScheduler,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import OffloadingConnectorWorker
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_offload.base import CanonicalKVCaches
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import Request
+
+from ..keeper.home import Home, own_variables
+from ..rules.keys import Layout
+from . import lifecycle
+from .identity import Shard, describe_shard
+from .metrics import PendraMetrics
+from .pages import narrow_packed_rows
+from .setup import complete_transfer_config
+from .spec import PendraSpec
+from .tenant import START_PATIENCE_SECONDS, Tenant
+from .worker import PendraWorker
+
+
+@dataclass
+class Step(OffloadingConnectorMetadata):
+    idle: bool = False
+    seats: dict[int, tuple[Layout, int]] = field(default_factory=dict)  # Sent once.
+
+
+class PendraConnector(OffloadingConnector):
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        # Not the parent's, which builds a spec that sees neither config.
+        KVConnectorBase_V1.__init__(self, vllm_config, role, kv_cache_config)
+        complete_transfer_config(self._kv_transfer_config)
+        config = build_offloading_config(vllm_config, kv_cache_config)
+        self._canonical_layout = False
+        self.connector_scheduler = self.connector_worker = None
+        if role == KVConnectorRole.SCHEDULER:
+            self._tenant = Tenant(vllm_config, kv_cache_config, config)
+            self._seated = False
+            spec = PendraSpec(config, manager=self._tenant.manager)
+            scheduler = OffloadingConnectorScheduler(spec, vllm_config, kv_cache_config)
+            self._tenant.manager.has_partial_tails = scheduler.config.supports_partial_tail
+            self.connector_scheduler = scheduler
+            lifecycle.watch(vllm_config, self._tenant)
+        else:
+            self._engine_id = config.engine_id
+            spec = PendraSpec(config, build_worker=self._build_worker)
+            self.connector_worker = OffloadingConnectorWorker(spec, vllm_config, kv_cache_config)
+
+    @classmethod
+    def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> KVConnectorPromMetrics:
+        return PendraMetrics(*args, **kwargs)
+
+    def shutdown(self) -> None:
+        super().shutdown()  # type: ignore[no-untyped-call]
+        if self.connector_scheduler is not None:
+            self._tenant.close()
+
+    # In each worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._layers = kv_caches
+        super().register_kv_caches(kv_caches)
+
+    def _build_worker(self, caches: CanonicalKVCaches) -> PendraWorker:
+        self._only_own_bytes = narrow_packed_rows(caches, self._layers, self._kv_cache_config)
+        del self._layers
+        self._worker = PendraWorker(caches, Home.from_environ(), own_variables(), self._engine_id)
+        return self._worker
+
+    def get_handshake_metadata(self) -> Shard:
+        worker = self._worker
+        worker.client.wait_until_connected(START_PATIENCE_SECONDS)
+        configs = self._vllm_config, self._kv_cache_config
+        return describe_shard(*configs, worker.page_sizes, self._only_own_bytes, worker.client.home)
+
+    def handle_preemptions(self, kv_connector_metadata: KVConnectorMetadata) -> None:
+        """The first call of each step."""
+        step, worker = kv_connector_metadata, self._worker
+        assert isinstance(step, Step)
+        if step.seats:
+            worker.attach(*step.seats[self._vllm_config.parallel_config.rank])
+        worker.engine_is_idle = step.idle
+        for job_id, job in step.store_jobs.items():
+            worker.expect_store(job_id, job.dst_spec)
+        super().handle_preemptions(step)
+        worker.start_stores()
+
+    # In the scheduler.
+
+    def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
+        self._tenant.pool = gpu_block_pool
+
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
+    ) -> None:
+        self._tenant.start([shard for shard in metadata.values() if isinstance(shard, Shard)])
+
+    def on_new_request(self, request: Request) -> None:
+        self._tenant.requests.admit(request, self._tenant.manager.has_partial_tails)
+        super().on_new_request(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tracked = self._tenant.requests.by_id[request.request_id]
+        if not request.skip_reading_external_kv and not self._tenant.manager.has_answer(tracked):
+            return None, False
+        tracked.pool_tokens = num_computed_tokens
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
+        tracked = self._tenant.requests.by_id[request.request_id]
+        tracked.waiting_since = None
+        if num_external_tokens:
+            sources = super().get_external_cache_hit_sources(request, num_external_tokens)
+            # What a sliding window has left behind came from no tier: the slowest one saved it.
+            ram = sources.get(CacheHitSource.HOST, 0)
+            disk = num_external_tokens - ram if CacheHitSource.DISK in sources else 0
+            tracked.loaded = Counter(ram=num_external_tokens - disk, disk=disk)
+
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        loaded = self._tenant.requests.by_id[request.request_id].loaded
+        sources = {CacheHitSource.HOST: loaded["ram"], CacheHitSource.DISK: loaded["disk"]}
+        return {source: tokens for source, tokens in sources.items() if tokens}
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
+        tenant = self._tenant
+        for request_id in scheduler_output.preempted_req_ids or ():
+            if tracked := tenant.requests.by_id.get(request_id):
+                tenant.manager.forget_answer(tracked)
+        pool_is_on = bool(self._vllm_config.cache_config.enable_prefix_caching)
+        for new in scheduler_output.scheduled_new_reqs:
+            if (tracked := tenant.requests.by_id[new.req_id]).reused_tokens is None:
+                tenant.counts.started(tracked, new.num_computed_tokens, pool_is_on)
+        if scheduler_output.scheduled_new_reqs:
+            tenant.report()
+        step = Step(**vars(super().build_connector_meta(scheduler_output)))
+        step.idle = not scheduler_output.total_num_scheduled_tokens
+        if not self._seated and tenant.identity is not None:
+            step.seats, self._seated = tenant.identity.seats, True
+        return step
+
+    def reset_cache(self) -> bool:
+        """An external reset, or a pause that clears the caches. A sleep doesn't come here."""
+        tenant, erased = self._tenant, True
+
+        def erase() -> None:
+            nonlocal erased
+            erased = tenant.erase_copies()
+
+        def resume() -> None:
+            erase()  # Stores that were in flight have landed by now.
+            tenant.manager.paused = False
+
+        tenant.manager.paused, tenant.manager.on_flushed = True, resume
+        super().reset_cache()
+        if tenant.manager.paused:
+            erase()
+        return erased

@@ -1,0 +1,66 @@
+"""One engine's counts, for vLLM's `/metrics` and for the keeper's status."""
+
+import time
+
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import OffloadingConnectorStats
+
+from ..keeper.protocol import TierStatus
+from .requests import Tracked
+
+TIERS = ("gpu", "ram", "disk")
+
+
+class Counts:
+    def __init__(self, block_tokens: int) -> None:
+        self.tiers = {tier: TierStatus(reused_tokens=0, lookups=0, hits=0) for tier in TIERS}
+        self._block_tokens = block_tokens
+        self._stats: OffloadingConnectorStats | None = None
+
+    def _pending(self) -> OffloadingConnectorStats:
+        if self._stats is None:
+            self._stats = OffloadingConnectorStats()
+        return self._stats
+
+    def take_stats(self) -> OffloadingConnectorStats | None:
+        stats, self._stats = self._stats, None
+        return stats
+
+    def _add(self, name: str, tier: str, amount: int) -> None:
+        setattr(self.tiers[tier], name, getattr(self.tiers[tier], name) + amount)
+        self._pending().increase_counter(f"pendra_kv_{name}", amount, (tier,))
+
+    def skipped(self, blocks: int, cause: str) -> None:
+        self._pending().increase_counter("pendra_kv_skipped_stores", blocks, ("ram", cause))
+
+    def load_ended(self, tracked: Tracked, success: bool) -> None:
+        if success:
+            seconds = time.monotonic() - tracked.load_began
+            tier = "disk" if tracked.loaded["disk"] else "ram"
+            self._pending().observe_histogram("pendra_kv_load_seconds", seconds, (tier,))
+        else:
+            tracked.loaded.clear()
+            self._pending().increase_counter("pendra_kv_load_failures")
+
+    def started(self, tracked: Tracked, reused_tokens: int, pool_is_on: bool) -> None:
+        """Counts a request once, when it first runs: only then is it known what held."""
+        request, found = tracked.request, tracked.found
+        tracked.reused_tokens = reused_tokens
+        tokens = {
+            "gpu": min(tracked.pool_tokens, reused_tokens) if tracked.loaded else reused_tokens
+        }
+        tokens["ram"] = min(tracked.loaded["ram"], reused_tokens - tokens["gpu"])
+        tokens["disk"] = reused_tokens - tokens["gpu"] - tokens["ram"]
+        asks = request.prefix_cache_hit_limit is None and found is not None
+        usable = {
+            "gpu": pool_is_on and request.prefix_cache_hit_limit != 0,
+            "ram": asks and found is not None and found.ram_asked,
+            "disk": asks and found is not None and found.disk_asked,
+        }
+        left = request.num_prompt_tokens - 1
+        for tier in TIERS:
+            if tokens[tier] or (usable[tier] and (tier == "gpu" or left >= self._block_tokens)):
+                self._add("lookups", tier, 1)
+            if tokens[tier]:
+                self._add("hits", tier, 1)
+                self._add("reused_tokens", tier, tokens[tier])
+            left -= tokens[tier]

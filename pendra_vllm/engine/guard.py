@@ -1,0 +1,110 @@
+"""Carries private markers from the HTTP body to the engine, past routes that would drop them.
+
+It fails closed: the engine saves a request only if this guard has called it public.
+"""
+
+import json
+from contextvars import ContextVar
+from typing import Any
+
+import msgspec
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..rules.privacy import MARKER, carries_marker
+from .wraps import wrap
+
+VERDICT = "pendra_verdict"  # In the sampling parameters' `extra_args`.
+_PARAMS = "kv_transfer_params"
+_verdict: ContextVar[str | None] = ContextVar(VERDICT, default=None)
+
+
+def _misshapen_params(body: dict[str, Any]) -> bool:
+    sampling = body.get("sampling_params")
+    extra = sampling.get("extra_args") if isinstance(sampling, dict) else None
+    return any(
+        isinstance(place, dict) and not isinstance(place.get(_PARAMS), dict | None)
+        for place in (body, body.get("vllm_xargs"), extra)
+    )
+
+
+def _parse(raw: bytes) -> object:
+    try:
+        return msgspec.json.decode(raw)
+    except (ValueError, RecursionError):
+        return None
+
+
+class MarkerGuard:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        verdict = "private"  # Audio, WebSockets, and any body that isn't a JSON object.
+        if scope["type"] == "http" and scope["method"] == "POST" and "/audio/" not in scope["path"]:
+            parts: list[bytes] = []
+            while True:
+                message = await receive()
+                if message["type"] != "http.request":
+                    return
+                parts.append(message.get("body", b""))
+                if not message.get("more_body"):
+                    break
+            if isinstance(body := _parse(raw := b"".join(parts)), dict):
+                if _misshapen_params(body):
+                    await _refusal(scope, receive, send)
+                    return
+                if not carries_marker(body) and b"pendra" not in scope["query_string"]:
+                    verdict = "public"
+                elif scope["path"].endswith("/render"):
+                    # Its answer is the body of a later request, which needs the marker in place.
+                    body[_PARAMS] = (body.get(_PARAMS) or {}) | {MARKER: True}
+                    raw = json.dumps(body).encode()
+            receive = _replaying(raw, receive)
+        token = _verdict.set(verdict)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            _verdict.reset(token)
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread = [body]
+
+    async def replay() -> Message:
+        return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
+    return replay
+
+
+async def _refusal(scope: Scope, receive: Receive, send: Send) -> None:
+    text = f'{_PARAMS} must be an object at the top of the body, such as {{"{MARKER}": true}}.'
+    error = {"message": text, "type": "BadRequestError", "param": _PARAMS, "code": 400}
+    await JSONResponse({"error": error}, 400)(scope, receive, send)
+
+
+def guard_front_end() -> None:
+    """Call in each process that takes requests for an engine with our connector."""
+    from vllm.entrypoints.launchers import app as launcher
+    from vllm.v1.engine.input_processor import InputProcessor
+    from vllm.v1.engine.llm_engine import LLMEngine
+
+    @wrap(launcher, "init_entrypoints_middleware")
+    def add_guard(original: Any, args: Any, app: Any, *rest: Any) -> None:
+        app.add_middleware(MarkerGuard)  # First added is innermost: it runs after the API key.
+        original(args, app, *rest)
+
+    @wrap(LLMEngine, "add_request")
+    def add_offline(original: Any, *args: Any, **kwargs: Any) -> Any:
+        token = _verdict.set("public")  # Here the caller's own markers reach the engine whole.
+        try:
+            return original(*args, **kwargs)
+        finally:
+            _verdict.reset(token)
+
+    @wrap(InputProcessor, "assign_request_id")
+    def stamp(original: Any, request: Any) -> None:
+        if (params := request.sampling_params) is not None:
+            extra = {k: v for k, v in (params.extra_args or {}).items() if k != VERDICT}
+            params.extra_args = extra | ({VERDICT: found} if (found := _verdict.get()) else {})
+        original(request)

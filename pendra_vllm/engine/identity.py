@@ -1,0 +1,110 @@
+"""Puts the workers' reports together into the namespace, and seats each rank in it."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from ..keeper.home import Home, host_id
+from ..rules.keys import Layout, digest_of
+from ..rules.units import PAGE, round_up
+from .digests import Stamp, digest_files
+from .facts import shard_facts
+from .weights import loaded_files
+
+
+@dataclass
+class Shard(KVConnectorHandshakeMetadata):
+    """A worker's report."""
+
+    rank: int
+    keeper: str  # The same for the ranks that share one.
+    slot_bytes: int
+    facts: dict[str, Any]
+    only_own_bytes: bool
+    files: list[Stamp] = field(default_factory=list)
+    digest: str | None = None
+    unidentified: str | None = None  # Why the weights can't be told from others.
+
+
+@dataclass(frozen=True)
+class Identity:
+    layout: Layout  # On the scheduler's host.
+    seats: dict[int, tuple[Layout, int]]  # For each rank: its host's layout, and its shard.
+    unsavable: str | None  # Why no copy may go to disk.
+
+
+def keeper_name(home: Home) -> str:
+    return f"{host_id()}:{home.path}"
+
+
+def describe_shard(
+    config: VllmConfig,
+    caches: KVCacheConfig,
+    page_sizes: list[list[int]],
+    only_own_bytes: bool,
+    home: Home,
+) -> Shard:
+    parallel = config.parallel_config
+    slot_bytes = max(round_up(max(map(sum, page_sizes))), PAGE)
+    facts = shard_facts(config, caches) | {"pages": page_sizes}
+    shard = Shard(parallel.rank, keeper_name(home), slot_bytes, facts, only_own_bytes)
+    try:
+        shard.files = loaded_files(config)
+        if parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray":
+            shard.digest = digest_files(shard.files, home)  # The scheduler can't read these.
+    except OSError as error:
+        shard.unidentified = str(error)
+    return shard
+
+
+def _weights_digest(shards: Sequence[Shard], home: Home) -> str:
+    for shard in shards:
+        if shard.unidentified:
+            raise OSError(shard.unidentified)
+    files = {tuple(shard.files) for shard in shards if shard.digest is None}
+    digests = {shard.digest for shard in shards if shard.digest}
+    return digest_of({"weights": sorted(digests | {digest_files(own, home) for own in files})})
+
+
+def identify(
+    config: VllmConfig,
+    facts: dict[str, Any],
+    shards: Sequence[Shard],
+    replicated: bool,
+    home: Home,
+) -> Identity:
+    """Slow the first time, since it waits for the weights to be hashed."""
+    shards = sorted(shards, key=lambda shard: shard.rank)
+    unsavable = None
+    if not all(shard.only_own_bytes for shard in shards):
+        unsavable = "blocks in this KV layout may carry other requests' bytes"
+    try:
+        weights = _weights_digest(shards, home)
+    except OSError as error:
+        weights, unsavable = secrets.token_hex(16), f"the weights can't be identified: {error}"
+    facts = facts | {"weights": weights, "shards": [shard.facts for shard in shards]}
+    served = config.model_config.served_model_name
+    names = [*([served] if isinstance(served, str) else served or []), config.model_config.model]
+    label = "\n".join(dict.fromkeys(names))[:2048]
+
+    seats = {}
+    for keeper in {shard.keeper for shard in shards}:
+        local = [shard for shard in shards if shard.keeper == keeper]
+        kept = local[:1] if replicated else local  # Ranks with the same bytes keep one copy.
+        namespace = digest_of(facts | {"ranks": [shard.rank for shard in kept]})
+        layout = Layout(namespace, weights, label, tuple(shard.slot_bytes for shard in kept))
+        seats |= {s.rank: (layout, 0 if replicated else i) for i, s in enumerate(local)}
+    parallel = config.parallel_config
+    tp = parallel.tensor_parallel_size
+    stage = tp * parallel.prefill_context_parallel_size
+    for rank in range(parallel.world_size):
+        # Prefill context ranks that copy another's KV send no report of their own.
+        if rank not in seats:
+            seats[rank] = seats[rank // stage * stage + rank % tp]
+    own = next((shard for shard in shards if shard.keeper == keeper_name(home)), shards[0])
+    return Identity(seats[own.rank][0], seats, unsavable)

@@ -1,0 +1,142 @@
+"""The `pendra_kv_*` metrics. The keeper's are polled, so they are current on an idle engine."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import psutil
+from prometheus_client import REGISTRY
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import (
+    OffloadingConnectorStats,
+    OffloadPromMetrics,
+)
+from vllm.v1.kv_offload.base import OffloadingCounterMetadata as Counter
+from vllm.v1.kv_offload.base import OffloadingGaugeMetadata as Gauge
+from vllm.v1.kv_offload.base import OffloadingHistogramMetadata as Histogram
+from vllm.v1.kv_offload.base import OffloadingMetricMetadata
+
+from ..keeper import protocol as p
+from ..keeper.home import Home
+from ..keeper.link import KeeperError, Link, open_link
+
+POLL_SECONDS = 0.25
+_TIER, _CAUSE = ("tier",), ("tier", "cause")
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
+DEFINITIONS: dict[str, OffloadingMetricMetadata] = {
+    "pendra_kv_reused_tokens": Counter("Prompt tokens not computed, by where from.", _TIER),
+    "pendra_kv_lookups": Counter("Requests that asked the tier.", _TIER),
+    "pendra_kv_hits": Counter("Requests that found something in the tier.", _TIER),
+    "pendra_kv_load_failures": Counter("Loads that fell back to computing."),
+    "pendra_kv_load_seconds": Histogram("Time of a load, by its slowest tier.", _TIER, _BUCKETS),
+    "pendra_kv_held_bytes": Gauge("What the tier holds now.", _TIER),
+    "pendra_kv_limit_bytes": Gauge("What the tier may hold now.", _TIER),
+    "pendra_kv_tier_up": Gauge("1 if the tier is on and working.", _TIER),
+    "pendra_kv_keeper_up": Gauge("1 if the keeper answers."),
+    "pendra_kv_pending_writes": Gauge("Blocks on their way to the disk."),
+    "pendra_kv_disk_written_bytes": Counter("Bytes written to the disk tier."),
+    "pendra_kv_disk_errors": Counter("Disk errors.", ("kind",)),
+    "pendra_kv_evictions": Counter("Blocks dropped from the tier.", _CAUSE),
+    "pendra_kv_skipped_stores": Counter("Blocks not stored in the tier.", _CAUSE),
+}
+Series = tuple[str, tuple[str, ...]]
+_FROM_ZERO: list[Series] = [
+    *(
+        (name, (tier,))
+        for name in ("reused_tokens", "lookups", "hits")
+        for tier in ("gpu", "ram", "disk")
+    ),
+    ("load_failures", ()),
+    ("disk_written_bytes", ()),
+    *(("disk_errors", (kind,)) for kind in ("damaged", "read", "write")),
+    *(("evictions", (tier, "full")) for tier in ("ram", "disk")),
+    ("skipped_stores", ("ram", "no_room")),
+    ("skipped_stores", ("disk", "backlog")),
+]
+
+
+def _keeper_counts(status: p.Status) -> Iterator[tuple[Series, int]]:
+    yield ("disk_written_bytes", ()), status.disk_written_bytes
+    for kind, count in status.disk_errors.items():
+        yield ("disk_errors", (kind,)), count
+    for name, tiers in (("evictions", status.evictions), ("skipped_stores", status.skipped_stores)):
+        for tier, causes in tiers.items():
+            for cause, count in causes.items():
+                yield (name, (tier, cause)), count
+
+
+class PendraMetrics(OffloadPromMetrics):
+    _latest: ClassVar["PendraMetrics | None"] = None
+
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        if PendraMetrics._latest is not None:  # vLLM clears only its own names for a new engine.
+            PendraMetrics._latest._retire()
+        super().__init__(vllm_config, *args, **kwargs)
+        PendraMetrics._latest = self
+        self._retired = threading.Event()
+        self._seen: tuple[float, dict[Series, int]] | None = None
+        zeros = OffloadingConnectorStats()
+        for name, labels in _FROM_ZERO:
+            zeros.increase_counter(f"pendra_kv_{name}", 0, labels)
+        for engine in self.per_engine_labelvalues:
+            self.observe(zeros.data, engine)
+        # Of several API servers only one polls, or each would add its own copy of the counts.
+        if vllm_config.parallel_config._api_process_rank <= 0:
+            threading.Thread(target=self._poll, name="pendra-metrics", daemon=True).start()
+
+    def _retire(self) -> None:
+        self._retired.set()
+        for name in DEFINITIONS:
+            with contextlib.suppress(KeyError):
+                REGISTRY.unregister(self._offloading_metric_defs[name])
+
+    def _poll(self) -> None:
+        home = Home.from_environ()
+        link: Link | None = None
+        while not self._retired.is_set():
+            status = None
+            try:
+                link = link or open_link(home)
+                status = link.call(p.GetStatus(), p.Status, timeout=2)
+            except (KeeperError, OSError):
+                if link is not None:
+                    link.close()
+                link = None
+            self._publish(status)
+            self._retired.wait(POLL_SECONDS)
+        if link is not None:
+            link.close()
+
+    def _new_counts(self, status: p.Status) -> dict[Series, int]:
+        """Since the last poll. What an older keeper counted before this engine is left out."""
+        counts = dict(_keeper_counts(status))
+        if self._seen is None:
+            before = counts if status.since < psutil.Process().create_time() else {}
+        else:
+            before = self._seen[1] if self._seen[0] == status.since else {}
+        self._seen = status.since, counts
+        return {series: count - before.get(series, 0) for series, count in counts.items()}
+
+    def _publish(self, status: p.Status | None) -> None:
+        assert self._kv_transfer_config is not None
+        own_id = str(self._kv_transfer_config.engine_id)
+        engines = {e.index: e for e in status.engines if e.id.startswith(own_id)} if status else {}
+        counts = self._new_counts(status) if status else {}
+        for order, index in enumerate(self.per_engine_labelvalues):
+            stats, engine = OffloadingConnectorStats(), engines.get(index)
+            stats.set_gauge("pendra_kv_keeper_up", int(status is not None))
+            stats.set_gauge("pendra_kv_pending_writes", status.pending_writes if status else 0)
+            tiers = {"ram": p.TierStatus(), "disk": p.TierStatus()}
+            if status and engine:
+                tiers["gpu"] = engine.tiers["gpu"]
+                used = {"off": (), "memory": ("ram",), "memory+nvme": ("ram", "disk")}[engine.mode]
+                tiers |= {name: status.tiers[name] for name in used}
+            for name, tier in tiers.items():
+                stats.set_gauge("pendra_kv_held_bytes", tier.held_bytes or 0, (name,))
+                stats.set_gauge("pendra_kv_limit_bytes", tier.limit_bytes or 0, (name,))
+                works = bool(tier.limit_bytes) and not tier.problem
+                stats.set_gauge("pendra_kv_tier_up", int(works), (name,))
+            for (name, labels), count in counts.items() if order == 0 else ():
+                stats.increase_counter(f"pendra_kv_{name}", count, labels)
+            self.observe(stats.data, index)

@@ -1,0 +1,103 @@
+"""vLLM's entry point. Until the connector is asked for, all that it adds is a flag."""
+
+import argparse
+import contextlib
+import sys
+from typing import Any
+
+from .setup import NAMES, check_version, prepare_engine
+from .wraps import wrap
+
+_HELP = "Keep KV cache in host RAM and on NVMe. `pendra-vllm config` lists its settings."
+
+
+def _asked_for(transfer: Any) -> bool:
+    extra = getattr(transfer, "kv_connector_extra_config", None) or {}
+    children = [child.get("kv_connector") for child in extra.get("connectors", ())]
+    return any(name in NAMES for name in (getattr(transfer, "kv_connector", None), *children))
+
+
+def _apply_flag(args: argparse.Namespace) -> None:
+    """Onto `args` itself, since API servers are spawned with it before their plugins load."""
+    from vllm.config import KVTransferConfig
+
+    check_version()
+    transfer = getattr(args, "kv_transfer_config", None) or KVTransferConfig()
+    if transfer.kv_connector not in (None, *NAMES):
+        raise ValueError(
+            f"--kv-connector pendra conflicts with --kv-transfer-config, which asks for "
+            f"{transfer.kv_connector}. Give one of them."
+        )
+    transfer.kv_connector, transfer.kv_role = "pendra", transfer.kv_role or "kv_both"
+    args.kv_transfer_config = transfer
+
+
+class _Flag(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, values)
+        try:
+            _apply_flag(namespace)
+        except ValueError as error:
+            parser.error(str(error))
+
+
+def _add_flag() -> None:
+    from vllm.engine.arg_utils import EngineArgs
+
+    @wrap(EngineArgs, "add_cli_args")
+    def add_flag(original: Any, parser: Any) -> Any:
+        parser = original(parser)
+        with contextlib.suppress(argparse.ArgumentError):  # vLLM has the flag itself.
+            parser.add_argument_group("Pendra").add_argument(
+                "--kv-connector", type=str.lower, choices=["pendra"], action=_Flag, help=_HELP
+            )
+        return parser
+
+    @wrap(EngineArgs, "from_cli_args")
+    def read_flag(original: Any, cls: Any, args: argparse.Namespace) -> Any:
+        if getattr(args, "kv_connector", None) == "pendra":
+            _apply_flag(args)  # Again: a later --kv-transfer-config has replaced ours.
+        return original(cls, args)
+
+    @wrap(EngineArgs, "create_model_config")
+    def prepare(original: Any, args: Any) -> Any:
+        if not _asked_for(args.kv_transfer_config):
+            return original(args)
+        check_version()
+        prepare_engine(args, model := original(args))
+        return model
+
+
+def _register_connector() -> None:
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.v1.kv_offload.factory import OffloadingSpecFactory
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    for name in NAMES:
+        KVConnectorFactory.register_connector(name, f"{__package__}.connector", "PendraConnector")
+    OffloadingSpecFactory.register_spec("PendraSpec", f"{__package__}.spec", "PendraSpec")
+
+    @wrap(WorkerBase, "__init__")
+    def start_worker(original: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
+        original(worker, *args, **kwargs)
+        if _asked_for(worker.vllm_config.kv_transfer_config):
+            from .weights import watch_loading
+
+            watch_loading()
+
+
+_registered = False
+
+
+def register() -> None:
+    global _registered
+    if _registered or sys.platform != "linux":
+        return
+    _registered = True
+    with contextlib.suppress(ImportError, AttributeError):  # On a vLLM that we don't know.
+        _add_flag()
+    try:
+        check_version()
+    except ValueError:
+        return  # The wraps above refuse, if the connector is ever asked for.
+    _register_connector()

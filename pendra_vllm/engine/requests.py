@@ -1,0 +1,94 @@
+"""What the scheduler side knows of each request: its privacy, its keys, the keeper's answer."""
+
+import secrets
+from collections import Counter
+from dataclasses import dataclass, field
+
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.v1.request import Request
+
+from ..keeper.home import Home
+from ..keeper.link import Answer
+from ..keeper.protocol import Found
+from ..rules.keys import salt_digest
+from ..rules.privacy import carries_marker, salt_is_private
+from .adapters import Adapters
+from .guard import VERDICT
+
+logger = init_logger("vllm.pendra")
+
+
+@dataclass(eq=False)
+class Tracked:
+    request: Request
+    private: bool
+    salt: bytes
+    epoch: str | None
+    adapter: str | None
+    chain: int = field(default_factory=lambda: secrets.randbits(62))
+    # The lookup.
+    question: tuple[list[bytes], Answer] | None = None
+    asked_at: float = float("-inf")
+    waiting_since: float | None = None
+    found: Found | None = None
+    tiers: dict[bytes, int] = field(default_factory=dict)
+    awaited_store: bytes | None = None
+    # The load, and what it brought.
+    pool_tokens: int = 0
+    load_began: float = 0.0
+    loaded: Counter[str] = field(default_factory=Counter)
+    reused_tokens: int | None = None  # Known once it first runs.
+    stores: int = 0
+    finished: bool = False
+
+
+class Requests:
+    def __init__(self, config: VllmConfig, home: Home) -> None:
+        self.by_id: dict[str, Tracked] = {}
+        self.adapters = Adapters(config, home)
+        self.epoch: str | None = None  # Set once the weights may have changed in place.
+
+    def admit(self, request: Request, has_partial_tails: bool) -> None:
+        extra = (request.sampling_params and request.sampling_params.extra_args) or {}
+        if request.sampling_params is not None and VERDICT not in extra:
+            logger.warning_once(
+                "Pendra keeps these requests off the disk: they come through a front end where "
+                "it can't see private markers (Rust, gRPC, or AsyncLLM without vLLM's HTTP app)."
+            )
+        private = (
+            extra.get(VERDICT) != "public"
+            or carries_marker(extra)
+            or salt_is_private(request.cache_salt)
+        )
+        params = request.kv_transfer_params
+        if not isinstance(params, dict):
+            request.kv_transfer_params = None
+        elif has_partial_tails and params.get("max_offload_tokens") is not None:
+            # Below a partial tail, it trips an assertion that ends the engine.
+            request.kv_transfer_params, private = params | {"max_offload_tokens": None}, True
+
+        adapter = request.lora_request and self.adapters.for_request(request.lora_request)
+        never_again = self.epoch is not None or bool(adapter and not adapter.identified)
+        digest = adapter.digest if adapter else None
+        self.by_id[request.request_id] = Tracked(
+            request, private or never_again, salt_digest(request.cache_salt), self.epoch, digest
+        )
+        if self.epoch or digest:
+            # Through the salt, so that vLLM's pool can't hand us older blocks to store either.
+            request.cache_salt = f"{request.cache_salt or ''}/{self.epoch or ''}/{digest or ''}"
+            request.block_hashes.clear()
+            request.update_block_hashes()
+
+    def is_spoiled(self, tracked: Tracked) -> bool:
+        """The weights or its adapter changed under it, so its keys no longer name its bytes."""
+        lora = tracked.request.lora_request
+        if (
+            lora
+            and tracked.adapter
+            and not self.adapters.is_current(lora.lora_int_id, tracked.adapter)
+        ):
+            if not tracked.request.is_finished():
+                self.adapters.distrusted.add(tracked.adapter)
+            return True
+        return tracked.epoch != self.epoch

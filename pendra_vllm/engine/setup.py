@@ -1,0 +1,81 @@
+"""Completes an engine's arguments once our connector is asked for, and refuses conflicts."""
+
+from typing import TYPE_CHECKING, Any
+
+import vllm
+from vllm.logger import init_logger
+
+from .. import SUPPORTED_VLLM
+from ..keeper.home import Home, own_variables
+
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig, ModelConfig
+
+logger = init_logger("vllm.pendra")
+
+NAMES = ("pendra", "PendraConnector")  # Under MultiConnector, vLLM looks up the class's name.
+_OURS = {"spec_name": "PendraSpec", "offload_prompt_only": False}
+_ALLOWED = {*_OURS, "access_mode", "density_note"}
+
+
+def check_version() -> None:
+    if vllm.__version__.split(".")[:2] != SUPPORTED_VLLM.split("."):
+        raise ValueError(
+            f"pendra-vllm supports vLLM {SUPPORTED_VLLM}.x, and this is vLLM {vllm.__version__}. "
+            f"Install vllm=={SUPPORTED_VLLM}.*, or leave the pendra connector out."
+        )
+
+
+def complete_transfer_config(config: "KVTransferConfig") -> None:
+    extra = config.kv_connector_extra_config
+    if config.kv_role != "kv_both":
+        raise ValueError(
+            f"--kv-transfer-config: pendra needs kv_role kv_both, not {config.kv_role}."
+        )
+    for name, value in _OURS.items():
+        extra.setdefault(name, value)
+    unknown = sorted(extra.keys() - _ALLOWED) + ["spec_name"] * (extra["spec_name"] != "PendraSpec")
+    if unknown:
+        raise ValueError(
+            f"--kv-transfer-config: pendra takes no {', '.join(unknown)} in "
+            "kv_connector_extra_config. `pendra-vllm config` lists its settings."
+        )
+    config.kv_load_failure_policy = "recompute"
+
+
+def _nothing_to_offload(model: "ModelConfig") -> str | None:
+    if model.is_encoder_decoder:
+        return "vLLM allows no KV connector on an encoder-decoder model"
+    if model.attn_type in ("encoder", "encoder_only"):
+        return "an encoder keeps no KV cache"
+    if "ForSlotDecision" in model.architecture:
+        return "vLLM allows no KV connector on this architecture"
+    return None
+
+
+def prepare_engine(args: Any, model: "ModelConfig") -> None:
+    """`args` are vLLM's `EngineArgs`, before they become its config."""
+    from vllm.renderers import online_renderer
+
+    from .guard import guard_front_end
+
+    if args.kv_offloading_size is not None:
+        raise ValueError(
+            "--kv-offloading-size would replace the pendra connector with vLLM's own. "
+            "Leave it out: Pendra sizes itself, or takes PENDRA_KV_RAM."
+        )
+    transfer = args.kv_transfer_config
+    if transfer.kv_connector not in NAMES:
+        raise ValueError(
+            f"--kv-transfer-config: pendra can't run under {transfer.kv_connector}, "
+            "since it couldn't keep private requests from the other connectors."
+        )
+    complete_transfer_config(transfer)
+    Home.from_environ().settings(own_variables())
+    if why := _nothing_to_offload(model):
+        logger.info("Pendra has nothing to offload, and stays out of the way: %s.", why)
+        args.kv_transfer_config = None
+        return
+    # With any other connector, a client's token ids may replace the rendered chat.
+    online_renderer._OFFLOAD_ONLY_CONNECTORS |= set(NAMES)
+    guard_front_end()

@@ -1,0 +1,156 @@
+"""An engine's standing with its keeper: who it is, what it reports, and what voids its copies."""
+
+import os
+import secrets
+import threading
+from collections.abc import Sequence
+
+import msgspec
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_offload.config import OffloadingConfig
+
+from ..keeper import protocol as p
+from ..keeper.client import KeeperClient
+from ..keeper.home import Home, own_variables
+from ..keeper.link import KeeperError, Link
+from ..rules.units import show_size
+from .counts import Counts
+from .facts import engine_facts
+from .identity import Identity, Shard, identify
+from .manager import PendraManager
+from .requests import Requests
+
+logger = init_logger("vllm.pendra")
+
+START_PATIENCE_SECONDS = 3.0  # Remembered digests take milliseconds, and a keeper under a second.
+REPORT_SECONDS = 0.25
+
+
+class Tenant:
+    def __init__(
+        self, config: VllmConfig, caches: KVCacheConfig, offloading: OffloadingConfig
+    ) -> None:
+        self.home = Home.from_environ()
+        self.identity: Identity | None = None
+        self.weight_bytes = 0  # As on disk, which is near what a sleep moves into RAM.
+        self.pool: BlockPool | None = None
+        self.client = KeeperClient(self.home, own_variables(), "scheduler", offloading.engine_id)
+        self.requests = Requests(config, self.home)
+        self.counts = Counts(min(group.tokens_per_block for group in offloading.groups))
+        self.manager = PendraManager(offloading, self.client, self.requests, self.counts)
+        self._config = config
+        self._caches = caches
+        self._offloading = offloading
+        self._identified = threading.Event()
+        self._closing = threading.Event()
+        self._reported: tuple[Link, bytes] | None = None
+        self._thread: threading.Thread | None = None
+
+    def start(self, shards: Sequence[Shard]) -> None:
+        if self._thread is not None:  # vLLM gathers the reports again after each wake-up.
+            return
+        self.weight_bytes = sum(file.size for file in {f for s in shards for f in s.files})
+        self._thread = threading.Thread(
+            target=self._run, args=(shards,), name="pendra-tenant", daemon=True
+        )
+        self._thread.start()
+        if not self._identified.wait(START_PATIENCE_SECONDS):
+            logger.info("Pendra is hashing the weights, and serves uncached until that ends.")
+        self.client.wait_until_connected(START_PATIENCE_SECONDS)
+
+    def _run(self, shards: Sequence[Shard]) -> None:
+        facts, replicated = (
+            engine_facts(self._config, self._caches),
+            self._offloading.replicated_layout,
+        )
+        identity = identify(self._config, facts, shards, replicated, self.home)
+        unsavable = identity.unsavable
+        algorithm = self._config.cache_config.prefix_caching_hash_algo
+        if algorithm.startswith("xxhash") and "PYTHONHASHSEED" not in os.environ:
+            unsavable = (
+                f"{algorithm} block hashes differ at each start unless PYTHONHASHSEED is set"
+            )
+        if unsavable:
+            logger.warning("Pendra keeps this engine's copies off the disk: %s.", unsavable)
+        self.manager.unsavable = unsavable is not None
+        self.identity = identity  # Before any job, which needs the workers seated.
+        self.client.attach(p.Attach(identity.layout))
+        self._identified.set()
+        announced = False
+        while True:
+            self.report()
+            announced = announced or self._announce()
+            if self._closing.wait(REPORT_SECONDS):
+                return
+
+    def _announce(self) -> bool:
+        try:
+            status = (link := self.client.link) and link.call(p.GetStatus(), p.Status)
+        except KeeperError:
+            return False
+        if not status:
+            return False
+        mode = next((e.mode for e in status.engines if e.id == self._offloading.engine_id), "off")
+        ram, disk = status.tiers["ram"], status.tiers["disk"]
+        on_disk = f"up to {show_size(disk.limit_bytes, decimal=True)} in {status.cache_dir}"
+        logger.info(
+            "Pendra KV cache, mode %s. RAM tier: %s. Disk tier: %s. The keeper (pid %d) stays "
+            "after this engine, so that copies outlive it; `pendra-vllm stop` ends it.",
+            mode,
+            "off" if mode == "off" else ram.problem or f"up to {show_size(ram.limit_bytes)}",
+            "off" if mode != "memory+nvme" else disk.problem or on_disk,
+            status.keeper_pid,
+        )
+        return True
+
+    def report(self) -> None:
+        """Also from our own thread, since an idle engine never steps."""
+        if (link := self.client.link) is None or (pool := self.pool) is None:
+            return
+        block = sum(stage.bytes_per_block for stage in self._caches.pipeline_stages)
+        block *= self._config.parallel_config.world_size // len(self._caches.pipeline_stages)
+        blocks = pool.num_gpu_blocks - 1  # One is vLLM's null block.
+        in_use = max(len(pool.cached_block_hash_to_block), blocks - pool.get_num_free_blocks())
+        gpu = self.counts.tiers["gpu"]
+        gpu.held_bytes, gpu.limit_bytes = min(in_use, blocks) * block, blocks * block
+        density = "compact" if self._offloading.model.dtype.startswith("fp8") else "standard"
+        note = self._offloading.extra_config.get("density_note")
+        report = p.Report(
+            self._offloading.parallel.data_parallel_index, self.counts.tiers, density, note
+        )
+        if (sending := (link, msgspec.msgpack.encode(report))) != self._reported:
+            self._reported = sending
+            link.tell(report)
+
+    def erase_copies(self) -> bool:
+        """This namespace's, from both tiers. If that fails, this engine stops finding them."""
+        try:
+            self._identified.wait()
+            if self.identity is None or (link := self.client.link) is None:
+                raise KeeperError("there is no keeper")
+            link.call(p.Clear(namespace=self.identity.layout.namespace), p.Cleared, timeout=30)
+        except KeeperError as error:
+            self.weights_may_have_changed(f"its copies can't be erased: {error}")
+            return False
+        return True
+
+    def weights_may_have_changed(self, why: str) -> None:
+        if self.requests.epoch is None:
+            logger.warning(
+                "Pendra starts afresh, in RAM alone until this engine is restarted: %s.", why
+            )
+        self.requests.epoch = secrets.token_hex(16)
+
+    def make_room(self, size: int) -> None:
+        if link := self.client.link:
+            try:
+                link.call(p.MakeRoom(size), p.Done, timeout=30)
+            except KeeperError as error:
+                logger.warning("Pendra couldn't give RAM back first: %s.", error)
+
+    def close(self) -> None:
+        self._closing.set()
+        self.client.close()

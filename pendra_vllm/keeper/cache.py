@@ -1,0 +1,101 @@
+"""Both tiers as one cache: lookups, what a finished request refreshes, and erasure."""
+
+from collections.abc import Callable
+
+from ..rules.keys import Layout
+from ..rules.privacy import may_use_disk
+from ..tiers.context import Jobs, Tally
+from ..tiers.disk import DiskTier
+from ..tiers.ram import RamTier
+from ..tiers.saver import Saver
+from ..tiers.shelf import Shelf
+from .leases import Leases
+from .peer import Peer
+from .protocol import Found, Lookup, Tier, Used
+from .sharing import Sharing
+
+Match = Callable[[Layout, bytes], bool]  # Given a copy's layout and the digest of its salt.
+
+
+class Cache:
+    def __init__(self, clock: Callable[[], float], jobs: Jobs) -> None:
+        self.clock = clock
+        self.jobs = jobs
+        self.tally = Tally()
+        self.peers: dict[Peer, None] = {}
+        self.sharing = Sharing(self.peers, clock, jobs)
+        self.ram = RamTier(clock, self.tally, self.sharing)
+        self.saver = Saver(self.ram, clock, jobs, self.tally)
+        self.leases = Leases(self.ram, self.saver, clock, self.tally)
+
+    @property
+    def disk(self) -> DiskTier | None:
+        return self.saver.disk
+
+    @property
+    def engines(self) -> list[Peer]:
+        return [peer for peer in self.peers if peer.is_engine]
+
+    def disk_for(self, peer: Peer, private: bool) -> DiskTier | None:
+        return self.disk if may_use_disk(peer.policy, private) else None
+
+    def advance(self, hurry: bool = False) -> None:
+        """Call after anything that may have freed a slot or finished a job."""
+        self.leases.advance()
+        backlog = self.saver.pending_blocks
+        self.saver.advance(hurry or self.leases.short_of_room)
+        if self.leases.short_of_room and self.saver.pending_blocks < backlog:
+            self.leases.advance()
+        self.ram.trim("full")
+
+    def lookup(self, peer: Peer, id: int, shelf: Shelf, request: Lookup) -> None:
+        keys, namespace = request.keys, shelf.layout.namespace
+        disk = self.disk_for(peer, request.private)
+        uses_ram = peer.policy.mode != "off" and self.ram.limit > 0
+        copies = shelf.copies if uses_ram or disk else {}
+        runs = disk.runs_of(namespace) if disk else {}
+        # With no RAM tier, a copy in the buffer is on its way to or from the disk.
+        none, saved, held = int(Tier.NONE), int(Tier.DISK), int(Tier.RAM if uses_ram else Tier.DISK)
+        tiers = bytes(
+            [
+                held if copy is not None and not copy.missing else saved if key in runs else none
+                for key, copy in zip(keys, map(copies.get, keys), strict=True)
+            ]
+        )
+        peer.reply(id, Found(tiers, uses_ram, disk is not None and disk.limit > 0))
+        if uses_ram:
+            self.ram.touch(shelf, keys)
+        if disk is not None:
+            disk.touch(namespace, keys)
+
+    def used(self, peer: Peer, shelf: Shelf, request: Used) -> None:
+        if peer.policy.mode == "off":
+            return
+        self.ram.touch(shelf, request.keys)
+        if (disk := self.disk_for(peer, request.private)) is None:
+            return
+        runs = disk.runs_of(shelf.layout.namespace)
+        for position, key in enumerate(request.keys):
+            if key in runs or (copy := shelf.copies.get(key)) is None:
+                continue
+            reused = position < request.reused
+            if not copy.savable or (reused and (request.worked or not copy.lapsed)):
+                copy.savable = True  # This public request has the very same tokens.
+                self.saver.offer([copy], request.chain, position, reused)
+        self.saver.finish(request.chain, shelf.layout.namespace, request.keys)
+
+    def expire(self, ttl: float) -> None:
+        self.ram.expire(ttl)
+        for run in self.disk.expire(ttl) if self.disk else ():
+            if shelf := self.ram.shelves.get(run.header.layout.namespace):
+                for copy in filter(None, map(shelf.copies.get, run.header.keys)):
+                    copy.lapsed = True
+
+    def erase_ram(self, match: Match, cause: str) -> None:
+        for shelf in self.ram.shelves.values():
+            self.ram.evict((c for c in shelf.copies.values() if match(shelf.layout, c.salt)), cause)
+
+    def erase_disk(self, match: Match, cause: str) -> None:
+        self.saver.cancel(lambda copy: match(copy.shelf.layout, copy.salt))
+        if self.disk is not None:
+            self.disk.erase(lambda run: match(run.header.layout, run.header.salt), cause)

@@ -1,0 +1,149 @@
+"""The home folder: where the settings file, the socket and the keeper's own records are."""
+
+import contextlib
+import fcntl
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+
+from ..rules import settings as rules
+from ..rules.settings import HOME_VARIABLE, Settings, SettingsError
+
+MAX_SETTINGS_BYTES = 64 * 1024
+_CACHE_DIR = rules.DEFINITIONS["cache_dir"].variable
+# TOML wants quotes around `ttl = 8s` and `ram = 30%`; people don't type them.
+_BARE_VALUE = re.compile(r"""^([ \t]*[\w-]+[ \t]*=[ \t]*)([^\s"'#].*?)([ \t]+#.*|[ \t]*)$""", re.M)
+
+
+@cache
+def host_id() -> str:
+    """The same in every container of a host, and different on hosts that share a home."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+
+
+def own_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """With the cache folder made absolute: the keeper has another working directory."""
+    variables = rules.pick_variables(environ)
+    if _CACHE_DIR in variables:
+        folder = rules.parse_value("cache_dir", variables[_CACHE_DIR], _CACHE_DIR)
+        variables[_CACHE_DIR] = str(folder.absolute())
+    return variables
+
+
+def write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.{host_id()}.new")
+    with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(text.encode())
+        file.flush()
+        os.fsync(file.fileno())
+    temporary.replace(path)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path
+
+    @classmethod
+    def from_environ(cls, environ: Mapping[str, str] = os.environ) -> "Home":
+        text = rules.unquote(environ.get(HOME_VARIABLE, "")) or "~/.pendra"
+        return cls(Path(os.path.expanduser(text)).absolute())
+
+    @property
+    def settings_file(self) -> Path:
+        return self.path / "kv-settings.toml"
+
+    @property
+    def state(self) -> Path:
+        """The home may be the `pendra` program's too, so our records keep to one subfolder."""
+        return self.path / "kv-state"
+
+    @property
+    def log_file(self) -> Path:
+        return self.state / "keeper.log"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.state / f"keeper-{host_id()}.lock"
+
+    def create(self) -> None:
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        self.state.mkdir(0o700, exist_ok=True)
+
+    @contextlib.contextmanager
+    def socket_address(self) -> Iterator[str]:
+        """Through a descriptor, since a socket's path may be only 107 bytes long."""
+        fd = os.open(self.state, os.O_PATH | os.O_DIRECTORY)
+        try:
+            yield f"/proc/self/fd/{fd}/keeper-{host_id()}.sock"
+        finally:
+            os.close(fd)
+
+    def cache_dir(self, settings: Settings) -> Path:
+        return self.path / settings.cache_dir
+
+    def settings(self, variables: Mapping[str, str]) -> Settings:
+        return rules.resolve(variables, self.read_file())
+
+    def read_file(self) -> dict[str, str]:
+        """The file's settings as text, all of them checked."""
+        values: dict[str, str] = {}
+        try:
+            for name, value in self._read_document().unwrap().items():
+                key = rules.key_named(name)
+                if key in values:
+                    raise SettingsError(f"{key} is set twice.")
+                if not isinstance(value, str):
+                    raise SettingsError(f"{key} takes {rules.DEFINITIONS[key].takes}.")
+                rules.parse_value(key, values.setdefault(key, value))
+        except SettingsError as error:
+            raise SettingsError(f"{self.settings_file}: {error}") from error
+        return values
+
+    def _read_document(self) -> tomlkit.TOMLDocument:
+        def quote(line: re.Match[str]) -> str:
+            return line[1] + tomlkit.string(line[2]).as_string() + line[3]
+
+        try:
+            if self.settings_file.stat().st_size > MAX_SETTINGS_BYTES:
+                raise SettingsError(f"it is over {MAX_SETTINGS_BYTES // 1024} KiB.")
+            text = self.settings_file.read_text(encoding="utf-8-sig")
+            return tomlkit.parse(_BARE_VALUE.sub(quote, text))
+        except FileNotFoundError:
+            return tomlkit.document()
+        except OSError as error:
+            raise SettingsError(f"it can't be read: {error.strerror}.") from error
+        except UnicodeError as error:
+            raise SettingsError("it isn't UTF-8 text. Save it as UTF-8.") from error
+        except TOMLKitError as error:
+            raise SettingsError(f'{error}. Each line should read like ttl = "24h".') from error
+
+    def write_setting(self, key: str, text: str | None) -> None:
+        """None unsets it. Comments stay, and so does what another writer has just set."""
+        self.create()
+        with locked(self.state / "settings.lock"):
+            try:
+                document = self._read_document()
+            except SettingsError as error:
+                raise SettingsError(f"{self.settings_file}: {error}") from error
+            names = [name for name in document if rules.normal_name(name) == key]
+            for name in names if text is None else names[1:]:
+                del document[name]
+            if text is not None:
+                document[names[0] if names else key] = text
+            write_atomically(self.settings_file.resolve(), tomlkit.dumps(document))

@@ -1,0 +1,166 @@
+"""One connection to the keeper. No call here waits on the socket unless it says so."""
+
+import contextlib
+import itertools
+import os
+import queue
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from ..rules.settings import HOME_VARIABLE
+from ..rules.units import MIB
+from . import protocol as p
+from .home import Home
+
+STALLED_SECONDS = 1.0
+MAX_UNSENT_MESSAGES = 20_000
+Answer = Future[p.Reply]
+
+
+class KeeperError(OSError):
+    pass
+
+
+def start_keeper(home: Home) -> None:
+    """Returns at once. If one is running already, the new one just exits."""
+    home.create()
+    too_long = home.log_file.exists() and home.log_file.stat().st_size > MIB
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if too_long else 0)
+    with open(os.open(home.log_file, flags, 0o600), "wb") as log:
+        subprocess.run(
+            [sys.executable, "-P", "-m", "pendra_vllm.keeper"],
+            env={**os.environ, HOME_VARIABLE: str(home.path)},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            check=False,
+        )
+
+
+class Link:
+    def __init__(
+        self, home: Home, on_push: Callable[["Link", p.Map | p.Unmap, int], None] | None = None
+    ) -> None:
+        """`on_push` runs in the reading thread, and owns the descriptor of a `Map`."""
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            self._socket.settimeout(STALLED_SECONDS)
+            with home.socket_address() as address:
+                self._socket.connect(address)
+            self._socket.settimeout(None)
+        except OSError:
+            self._socket.close()
+            raise
+        self.lost = threading.Event()
+        self._on_push = on_push
+        self._ids = itertools.count(1)
+        self._awaited: dict[int, Answer] = {}
+        self._lock = threading.Lock()
+        self._heard_at = time.monotonic()
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._threads = [
+            threading.Thread(target=target, name="pendra-link", daemon=True)
+            for target in (self._read, self._write)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def stalled(self) -> bool:
+        """Lost, or silent for long although it owes an answer. It may yet come back."""
+        silent = bool(self._awaited) and time.monotonic() - self._heard_at > STALLED_SECONDS
+        return silent or self.lost.is_set()
+
+    def ask(self, message: p.Request) -> tuple[int, Answer]:
+        """The answer is `Refused` if the link is lost first."""
+        id, answer = next(self._ids), Answer()
+        with self._lock:
+            if self.lost.is_set():
+                answer.set_result(p.Refused("the keeper has gone"))
+                return id, answer
+            if not self._awaited:
+                self._heard_at = time.monotonic()
+            self._awaited[id] = answer
+        self._outbox.put(p.encode_frame(id, message))
+        return id, answer
+
+    def tell(self, message: p.Request) -> None:
+        if self._outbox.qsize() > MAX_UNSENT_MESSAGES:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RD)  # Gives the link up.
+        elif not self.lost.is_set():
+            self._outbox.put(p.encode_frame(0, message))
+
+    def call(self, message: p.Request, expected: type[p.M], timeout: float = 5.0) -> p.M:
+        """Waits for the answer."""
+        try:
+            reply = self.ask(message)[1].result(timeout)
+        except TimeoutError:
+            raise KeeperError(f"the keeper didn't answer within {timeout:g} s") from None
+        if not isinstance(reply, expected):
+            raise KeeperError(getattr(reply, "reason", "the keeper's answer makes no sense"))
+        return reply
+
+    def close(self) -> None:
+        """This ends our leases, so no copy may be in flight. Waits for the threads."""
+        self._outbox.put(None)
+        self._threads[1].join(0.2)
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        for thread in self._threads:
+            thread.join()
+        self._socket.close()
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while (frame := self._outbox.get()) is not None:
+                frames = [frame]
+                while not self._outbox.empty() and (frame := self._outbox.get()) is not None:
+                    frames.append(frame)
+                self._socket.sendall(b"".join(frames))
+                if frame is None:
+                    return
+
+    def _read(self) -> None:
+        frames = p.FrameReader(p.REPLIES)
+        fds: deque[int] = deque()
+        try:
+            while True:
+                data, received, flags, _ = socket.recv_fds(self._socket, 64 * 1024, 16)
+                fds += received
+                if not data or flags & socket.MSG_CTRUNC:
+                    return
+                self._heard_at = time.monotonic()
+                for id, message in frames.feed(data):
+                    if isinstance(message, p.Map | p.Unmap) and self._on_push:
+                        fd = fds.popleft() if isinstance(message, p.Map) else -1
+                        self._on_push(self, message, fd)
+                    elif answer := self._awaited.pop(id, None):
+                        answer.set_result(message)
+        except (OSError, p.ProtocolError):
+            return
+        finally:
+            for fd in fds:
+                os.close(fd)
+            with self._lock:
+                self.lost.set()
+            while self._awaited:
+                self._awaited.popitem()[1].set_result(p.Refused("the keeper has gone"))
+
+
+def open_link(home: Home) -> Link:
+    """For a tool, which only looks or gives orders."""
+    link = Link(home)
+    try:
+        link.call(p.Hello(p.VERSION, "tool", os.getpid()), p.Welcome)
+    except KeeperError:
+        link.close()
+        raise
+    return link

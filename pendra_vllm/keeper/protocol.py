@@ -1,0 +1,270 @@
+"""What crosses the keeper's socket: keys, leases and counters, never KV bytes.
+
+A frame is a 4-byte length, then `[id, message]` in MessagePack. A reply carries its request's
+id; id 0 gets none. `Hello`, `Welcome`, `Stop`, `Done` and `Refused` must keep their shape, so
+that any release can replace or stop any other's keeper.
+"""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Annotated, Generic, Literal, TypeVar
+
+import msgspec
+
+from .. import __version__
+from ..rules.keys import KEY_BYTES, Layout
+from ..rules.settings import Mode
+from ..rules.units import MIB
+
+VERSION = f"{__version__}+protocol.1"
+MAX_FRAME_BYTES = 16 * MIB
+MAX_KEYS = 500_000
+
+Keys = Annotated[
+    list[Annotated[bytes, msgspec.Meta(max_length=KEY_BYTES)]], msgspec.Meta(max_length=MAX_KEYS)
+]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Salt = Annotated[bytes, msgspec.Meta(max_length=16)]
+
+
+class ProtocolError(ValueError):
+    pass
+
+
+class Tier(IntEnum):
+    NONE = 0
+    RAM = 1
+    DISK = 2
+
+
+class TierStatus(msgspec.Struct):
+    """None is "not measured"."""
+
+    held_bytes: int | None = None
+    limit_bytes: int | None = None
+    reused_tokens: int | None = None
+    lookups: int | None = None
+    hits: int | None = None
+    limit_source: str | None = None
+    problem: str | None = None
+
+
+class EngineStatus(msgspec.Struct):
+    id: str
+    index: int  # Its data-parallel rank.
+    model: str
+    pid: int
+    mode: Mode
+    tiers: dict[str, TierStatus]
+    density: str
+    density_note: str | None
+
+
+class Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Hello(Message):
+    version: str
+    role: Literal["scheduler", "worker", "tool"]
+    pid: int
+    engine_id: str = ""
+    variables: dict[str, str] = {}
+
+
+class Attach(Message):
+    layout: Layout
+    shard: Count | None = None  # A scheduler has none.
+    numa_node: Count | None = None
+    again: bool = False  # The engine isn't new; it had lost its keeper.
+
+
+class Lookup(Message):
+    keys: Keys
+    private: bool
+
+
+class Reserve(Message):
+    """Asks for slots to store these blocks in. Held until `Release`."""
+
+    keys: Keys
+    private: bool
+    chain: int
+    position: Count
+    salt: Salt
+
+
+class Fetch(Message):
+    """Asks for slots that hold these blocks, read from disk if need be. Held until `Release`."""
+
+    keys: Keys
+    private: bool
+
+
+class Release(Message):
+    lease: int
+    filled: bool = False
+
+
+class Used(Message):
+    """A request has ended. It reused its first `reused` keys."""
+
+    keys: Keys
+    private: bool
+    chain: int
+    reused: Count
+    worked: bool
+
+
+class Distrust(Message):
+    """One file of this load was bad, and its others may be: the recompute saves them afresh."""
+
+    keys: Keys
+
+
+class Unmapped(Message):
+    segment: int
+
+
+class Report(Message):
+    index: int
+    tiers: dict[str, TierStatus]
+    density: str
+    density_note: str | None
+
+
+class Clear(Message):
+    """Erases the copies that match all that is given."""
+
+    namespace: str | None = None
+    model: str | None = None
+    salt: Salt | None = None
+
+
+class MakeRoom(Message):
+    """Gives RAM back ahead of something that needs this much of it."""
+
+    size: Count
+
+
+class GetStatus(Message):
+    pass
+
+
+class Stop(Message):
+    pass
+
+
+class Welcome(Message):
+    pid: int
+
+
+class Refused(Message):
+    reason: str
+
+
+class Done(Message):
+    pass
+
+
+class Cleared(Message):
+    ram_bytes: int
+    disk_bytes: int
+
+
+class Found(Message):
+    tiers: bytes  # A `Tier` for each key.
+    ram_asked: bool
+    disk_asked: bool
+
+
+class Granted(Message):
+    """A slot for each key. In a store, an index of -1 means that the block isn't wanted."""
+
+    segments: list[int]
+    indexes: list[int]
+
+
+class Status(Message):
+    keeper_pid: int
+    since: float
+    mode: Mode
+    cache_dir: str
+    pending_writes: int
+    indexed: bool
+    tiers: dict[str, TierStatus]
+    engines: list[EngineStatus]
+    disk_written_bytes: int
+    disk_errors: dict[str, int]
+    evictions: dict[str, dict[str, int]]
+    skipped_stores: dict[str, dict[str, int]]
+    settings_problem: str | None
+    host_variables: dict[str, str]
+    ram_mapped_bytes: int
+
+
+class Map(Message):
+    """Comes with the segment's descriptor."""
+
+    segment: int
+    slots: int
+    slot_bytes: int
+
+
+class Unmap(Message):
+    segment: int
+
+
+class Alive(Message):
+    """Tells a slow answer from a frozen keeper."""
+
+
+Request = (
+    Hello
+    | Attach
+    | Lookup
+    | Reserve
+    | Fetch
+    | Release
+    | Used
+    | Distrust
+    | Unmapped
+    | Report
+    | Clear
+    | MakeRoom
+    | GetStatus
+    | Stop
+)
+Reply = Welcome | Refused | Done | Cleared | Found | Granted | Status | Map | Unmap | Alive
+DAMAGED = "a saved copy is damaged"
+
+M = TypeVar("M", bound=Message)
+REQUESTS = msgspec.msgpack.Decoder(tuple[int, Request])
+REPLIES = msgspec.msgpack.Decoder(tuple[int, Reply])
+
+
+def encode_frame(id: int, message: Message) -> bytes:
+    body = msgspec.msgpack.encode((id, message))
+    return len(body).to_bytes(4) + body
+
+
+class FrameReader(Generic[M]):
+    def __init__(self, decoder: "msgspec.msgpack.Decoder[tuple[int, M]]") -> None:
+        self._decoder = decoder
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[tuple[int, M]]:
+        self._buffer += data
+        while len(self._buffer) >= 4:
+            end = 4 + int.from_bytes(self._buffer[:4])
+            if end > MAX_FRAME_BYTES:
+                raise ProtocolError(f"a message of {end} bytes is past {MAX_FRAME_BYTES}")
+            if len(self._buffer) < end:
+                return
+            body = self._buffer[4:end]
+            del self._buffer[:end]
+            try:
+                frame = self._decoder.decode(body)
+            except (ValueError, RecursionError) as error:
+                raise ProtocolError(f"a message can't be read: {error}") from error
+            yield frame

@@ -1,0 +1,152 @@
+"""The keeper process: its lock, socket, threads and clock."""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import os
+import resource
+import signal
+import socket
+import struct
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NoReturn
+
+import msgspec
+from aiofiles.base import wrap
+
+from ..rules.budgets import WriteBudget
+from ..tiers.context import Lane, T
+from ..tiers.saver import WRITES_AT_ONCE
+from . import host
+from .cache import Cache
+from .connection import Connection
+from .governor import Governor, Host
+from .home import Home, write_atomically
+from .service import Service
+
+logger = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.2
+RECORD_SECONDS = 60.0
+THREADS: dict[Lane, int] = {"read": 16, "write": WRITES_AT_ONCE, "chores": 4, "memory": 2}
+
+
+class AlreadyRunning(OSError):
+    pass
+
+
+class ThreadJobs:
+    """A lane of threads for each kind of work, so that a stuck drive holds up only its own."""
+
+    def __init__(self) -> None:
+        self.after_each: Callable[[], None] = lambda: None
+        self._lanes = {lane: ThreadPoolExecutor(count, lane) for lane, count in THREADS.items()}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def run(self, lane: Lane, work: Callable[[], T], then: Callable[[T | OSError], Any]) -> None:
+        async def job() -> None:
+            result: T | OSError
+            try:
+                result = await wrap(work)(executor=self._lanes[lane])
+            except OSError as error:
+                result = error.with_traceback(None)  # Its frames hold views of segments.
+            then(result)
+            self.after_each()
+
+        self._tasks.add(task := asyncio.create_task(job()))
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        task.result()
+
+
+def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> NoReturn:
+    """After a bug the books can't be trusted. A dead keeper is a miss, and is started again."""
+    logger.critical("%s", context["message"], exc_info=context.get("exception"))
+    os._exit(1)
+
+
+def _listen(home: Home) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    with home.socket_address() as address:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(address)
+        listener.bind(address)
+        os.chmod(address, 0o600)
+    listener.listen(256)
+    listener.setblocking(False)
+    return listener
+
+
+async def _accept(listener: socket.socket, service: Service) -> None:
+    while True:
+        try:
+            client, _ = await asyncio.get_running_loop().sock_accept(listener)
+        except OSError as error:
+            logger.warning("Can't accept a client: %s", error)
+            await asyncio.sleep(1)
+            continue
+        credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        if struct.unpack("iII", credentials)[1] in (0, os.geteuid()):
+            Connection(client, service)
+        else:
+            client.close()
+
+
+async def _serve(home: Home, own_variables: Mapping[str, str] | None) -> NoReturn:
+    loop = asyncio.get_running_loop()
+    loop.set_exception_handler(_crash)
+    jobs = ThreadJobs()
+    cache = Cache(time.time, jobs)
+    record = home.state / "disk-writes.json"  # So that a restart doesn't refill the day's budget.
+    with contextlib.suppress(OSError, ValueError):
+        spent = msgspec.json.decode(record.read_bytes(), type=tuple[float, float])
+        cache.saver.budget = WriteBudget(0, *spent)
+    read_memory = partial(host.read_memory, host.memory_cgroups())
+    readings = Host(home.path, home.read_file, read_memory, host.read_drive)
+    service = Service(cache, Governor(cache, readings, own_variables))
+    jobs.after_each = service.advance
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, service.stop)
+    accepting = asyncio.create_task(_accept(_listen(home), service))
+    accepting.add_done_callback(lambda task: task.result())
+    logger.info("The keeper for %s is up, as pid %d.", home.path, os.getpid())
+
+    def save_record() -> None:
+        budget = cache.saver.budget
+        write_atomically(record, f"[{budget.spent}, {budget.spent_at}]")
+
+    recorded_bytes, recorded_at = 0, 0.0
+    while not service.has_stopped():
+        await asyncio.sleep(TICK_SECONDS if service.stop_by is None else 0.01)
+        service.tick()
+        written = cache.tally.disk_written_bytes
+        if written > recorded_bytes and time.time() - recorded_at > RECORD_SECONDS:
+            recorded_bytes, recorded_at = written, time.time()
+            jobs.run("chores", save_record, lambda _: None)
+    with contextlib.suppress(OSError), home.socket_address() as address:
+        os.unlink(address)
+        if cache.tally.disk_written_bytes:
+            save_record()
+    logger.info("Stopped.")
+    os._exit(0)  # A thread stuck on a dead drive must not keep the process, and its RAM.
+
+
+def run(home: Home, own_variables: Mapping[str, str] | None) -> NoReturn:
+    """`own_variables` are those of `pendra-vllm keeper`; a self-started keeper has none."""
+    home.settings(own_variables or {})
+    home.create()
+    try:
+        lock = os.open(home.lock_file, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise AlreadyRunning(f"A keeper is already running for {home.path}.") from None
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    asyncio.run(_serve(home, own_variables))

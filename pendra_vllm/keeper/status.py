@@ -1,0 +1,104 @@
+"""The breakdown by tier, as the keeper knows it."""
+
+import os
+from collections.abc import Iterable
+
+from ..rules.budgets import NO_SPARE_MEMORY
+from ..rules.settings import MODES, Share
+from .cache import Cache
+from .governor import Governor
+from .protocol import EngineStatus, Report, Status, TierStatus
+
+TIERS = ("gpu", "ram", "disk")
+_COUNTS = ("reused_tokens", "lookups", "hits")
+_SIZES = ("held_bytes", "limit_bytes")
+MAX_REMEMBERED_ENGINES = 256
+
+
+def _add(total: TierStatus, parts: Iterable[TierStatus | None], names: Iterable[str]) -> None:
+    for part in filter(None, parts):
+        for name in names:
+            if (value := getattr(part, name)) is not None:
+                setattr(total, name, (getattr(total, name) or 0) + value)
+
+
+class Ledger:
+    """Each engine's latest counts. They stay in the totals when it has gone."""
+
+    def __init__(self, since: float) -> None:
+        self.since = since
+        self._reports: dict[str, Report] = {}
+        self._forgotten = {tier: TierStatus() for tier in TIERS}
+
+    def record(self, engine_id: str, report: Report) -> None:
+        self._reports.pop(engine_id, None)
+        self._reports[engine_id] = report
+        if len(self._reports) > MAX_REMEMBERED_ENGINES:
+            oldest = self._reports.pop(next(iter(self._reports)))
+            for tier, total in self._forgotten.items():
+                _add(total, [oldest.tiers.get(tier)], _COUNTS)
+
+    def totals(self) -> dict[str, TierStatus]:
+        totals = {tier: TierStatus() for tier in TIERS}
+        for tier, total in totals.items():
+            parts = [report.tiers.get(tier) for report in self._reports.values()]
+            _add(total, [self._forgotten[tier], *parts], _COUNTS)
+        return totals
+
+
+def build_status(cache: Cache, governor: Governor, ledger: Ledger) -> Status:
+    engines = [
+        EngineStatus(
+            peer.hello.engine_id,
+            peer.report.index,
+            peer.shelf.layout.model.split("\n")[0],
+            peer.hello.pid,
+            peer.policy.mode,
+            peer.report.tiers,
+            peer.report.density,
+            peer.report.density_note,
+        )
+        for peer in cache.engines
+        if peer.hello and peer.shelf and peer.report
+    ]
+    modes = [peer.policy.mode for peer in cache.engines] or [governor.settings.mode]
+    mode, tiers = max(modes, key=MODES.index), ledger.totals()
+    _add(tiers["gpu"], [engine.tiers.get("gpu") for engine in engines], _SIZES)
+
+    ram, setting = tiers["ram"], governor.settings.ram
+    ram.held_bytes, ram.limit_bytes = cache.ram.held, cache.ram.limit if mode != "off" else 0
+    ram.limit_source = "automatic" if setting == "auto" else "set by you" if setting else "off"
+    if isinstance(setting, Share):
+        ram.limit_source = f"{setting.percent:g}% of memory"
+    if mode != "off" and cache.ram.limit < governor.ram_share:
+        ram.limit_source += "; less while other programs need the memory"
+        ram.problem = None if cache.ram.limit else NO_SPARE_MEMORY
+
+    disk, tier = tiers["disk"], cache.disk
+    disk.held_bytes, disk.limit_bytes = tier.held if tier else 0, 0
+    if mode == "memory+nvme":
+        disk.limit_bytes, disk.limit_source = tier.limit if tier else 0, governor.disk_budget.label
+        disk.problem = (
+            governor.folder_problem
+            or (tier.problem if tier else None)
+            or governor.disk_budget.problem
+        )
+
+    tally = cache.tally
+    return Status(
+        keeper_pid=os.getpid(),
+        since=ledger.since,
+        mode=mode,
+        cache_dir=str(governor.cache_dir),
+        pending_writes=cache.saver.pending_blocks + cache.leases.storing_blocks(),
+        indexed=tier is None or tier.indexed,
+        tiers=tiers,
+        engines=engines,
+        disk_written_bytes=tally.disk_written_bytes,
+        disk_errors=tally.disk_errors,
+        evictions=dict(tally.evictions),
+        skipped_stores=dict(tally.skipped_stores),
+        settings_problem=governor.settings_problem,
+        host_variables=governor.host_variables,
+        ram_mapped_bytes=cache.ram.mapped,
+    )

@@ -1,0 +1,118 @@
+"""How much RAM, disk space and write traffic the cache may take."""
+
+import math
+from dataclasses import dataclass
+
+from .settings import Settings, Share
+from .units import DAY, GB, GIB, MIB, show_size
+
+BUFFER_PER_WORKER = 128 * MIB
+NO_SPARE_MEMORY = "Not enough free memory for the RAM cache right now"
+MAX_AUTO_CAP = 250 * GB
+MIN_AUTO_CAP = 8 * GB
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Of the memory that this host may use, or of a drive."""
+
+    total: int
+    free: int
+
+
+def ram_share(settings: Settings, total: int) -> int:
+    ram = settings.ram
+    if ram == "auto":
+        ram = Share(80 if settings.ownership == "pendra" else 50)
+    return int(total * ram.percent / 100) if isinstance(ram, Share) else min(ram, total)
+
+
+def ram_margin(total: int) -> int:
+    return max(total // 10, GIB)
+
+
+class RamBudget:
+    """Drops at once under pressure, and grows back only after a calm spell: no see-saw."""
+
+    CALM_SECONDS = 5.0
+    WANTED_SECONDS = 30.0
+    SLACK = 128 * MIB  # Left unused, so that noise in the reading costs no copies.
+
+    def __init__(self) -> None:
+        self._spare = math.inf
+        self._lowest_since_change = math.inf
+        self._changed_at = -math.inf
+
+    def limit(
+        self, settings: Settings, memory: Capacity, resident: int, now: float, wanted: int = 0
+    ) -> int:
+        """The cache itself takes `resident` bytes. Something else is about to take `wanted`."""
+        spare = memory.free + resident - wanted - ram_margin(memory.total)
+        self._lowest_since_change = min(self._lowest_since_change, spare)
+        if spare < self._spare:
+            self._settle(spare - self.SLACK, now + (self.WANTED_SECONDS if wanted else 0))
+        elif now - self._changed_at >= self.CALM_SECONDS:
+            self._settle(max(self._spare, self._lowest_since_change - self.SLACK), now)
+        return int(max(0, min(ram_share(settings, memory.total), self._spare)))
+
+    def _settle(self, spare: float, now: float) -> None:
+        self._spare, self._lowest_since_change, self._changed_at = spare, math.inf, now
+
+
+def segment_bytes(capacity: int, shards: int) -> int:
+    """For each shard. Small enough to give back finely, large enough to need few descriptors."""
+    return min(max(capacity // 512 // shards, 64 * MIB), GIB)
+
+
+@dataclass(frozen=True)
+class DiskBudget:
+    limit: int
+    label: str  # Where the cap comes from.
+    problem: str | None = None
+
+
+def disk_budget(settings: Settings, drive: Capacity | None, held: int) -> DiskBudget:
+    if settings.disk_cap != "auto":
+        cap, label, keep_free = settings.disk_cap, "set by you", GB
+    elif drive is None:
+        cap, label, keep_free = MAX_AUTO_CAP, "default: the drive's size can't be read", 0
+    else:
+        cap, keep_free = min(drive.total // 5, MAX_AUTO_CAP), drive.total // 20
+        label = "automatic: a fifth of the drive, at most 250 GB"
+        if cap < MIN_AUTO_CAP:
+            fifth = show_size(cap, decimal=True)
+            why = f"A fifth of the drive is {fifth}, under 8 GB. Set disk_cap to use it anyway"
+            return DiskBudget(0, label, why)
+    if drive is not None and (room := held + drive.free - keep_free) < cap:
+        why = f"The drive is nearly full: {show_size(keep_free, decimal=True)} is kept free"
+        return DiskBudget(max(room, 0), f"{label}; less while the drive is nearly full", why)
+    return DiskBudget(cap, label)
+
+
+def daily_writes(settings: Settings, drive: Capacity | None) -> float:
+    if settings.disk_writes == "auto":
+        return drive.total if drive else 5 * MAX_AUTO_CAP
+    return math.inf if settings.disk_writes == "unlimited" else settings.disk_writes
+
+
+@dataclass
+class WriteBudget:
+    """A bucket that holds one day's writes and drains in a day."""
+
+    KEPT_FOR_REUSED = 0.1
+
+    daily: float = math.inf
+    spent: float = 0.0
+    spent_at: float = 0.0
+
+    def allowance(self, now: float, reused: bool) -> float:
+        """Bytes that may be written now. The last tenth goes to reused prefixes alone."""
+        if self.daily == math.inf:
+            return math.inf
+        drained = max(now - self.spent_at, 0) * self.daily / DAY
+        self.spent, self.spent_at = max(min(self.spent, self.daily) - drained, 0), now
+        return self.daily * (1 if reused else 1 - self.KEPT_FOR_REUSED) - self.spent
+
+    def spend(self, size: int) -> None:
+        if self.daily != math.inf:
+            self.spent += size

@@ -1,0 +1,37 @@
+"""How copies are named. Saved copies are found by these digests, so tests pin them."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+KEY_BYTES = 24  # At most: a shorter block hash gives a shorter key.
+
+
+class Layout(msgspec.Struct, frozen=True, array_like=True):
+    """One namespace's copies on one host."""
+
+    namespace: str
+    weights: str  # The digest that all namespaces of one model share.
+    model: str  # Its names, one a line. They are for people, and in no key.
+    slot_bytes: tuple[int, ...]  # One block's size in each shard.
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(self.slot_bytes)
+
+
+def digest_of(facts: Mapping[str, object]) -> str:
+    """Of JSON-like facts, whatever their order."""
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def salt_digest(salt: str | None) -> bytes:
+    return hashlib.sha256(salt.encode(errors="surrogatepass")).digest()[:16] if salt else b""
+
+
+def copy_keys(block_hashes: Iterable[bytes], group: int) -> list[bytes]:
+    """The last `KEY_BYTES` of vLLM's own key, which is the block hash and then the group."""
+    suffix = group.to_bytes(4)
+    return [block_hash[4 - KEY_BYTES :] + suffix for block_hash in block_hashes]

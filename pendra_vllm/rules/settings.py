@@ -1,0 +1,176 @@
+"""The settings: their names, what they take, and which source wins."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from .units import DAY, NUMBER, parse_duration, parse_size
+
+Mode = Literal["off", "memory", "memory+nvme"]
+MODES: tuple[Mode, ...] = ("off", "memory", "memory+nvme")  # Strictest first.
+HOME_VARIABLE = "PENDRA_VLLM_HOME"
+MAX_VALUE_LENGTH = 4096
+_QUOTES = "\"'\u201c\u201d\u2018\u2019"
+
+
+class SettingsError(ValueError):
+    """Its message names the setting and what it takes."""
+
+
+@dataclass(frozen=True)
+class Share:
+    percent: float
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: Mode = "memory+nvme"
+    ownership: Literal["self", "rented", "pendra"] = "self"
+    ram: Literal["auto"] | Share | int = "auto"
+    disk_cap: Literal["auto"] | int = "auto"
+    disk_writes: Literal["auto", "unlimited"] | int = "auto"
+    cache_dir: Path = Path("kvcache")  # A relative one is under the home.
+    ttl: float = DAY
+    density: Literal["standard", "compact"] = "standard"
+    private: Literal["marked", "all"] = "marked"
+    keeper: Literal["auto", "external"] = "auto"
+    origins: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+
+def unquote(text: str) -> str:
+    """Env files and shells on other systems leave the quotes in."""
+    text = text.strip()
+    quoted = len(text) > 1 and text[0] in _QUOTES and text[-1] in _QUOTES
+    return text[1:-1].strip() if quoted else text
+
+
+def _words(text: str) -> str:
+    return " ".join(text.lower().split()).replace("automatic", "auto")
+
+
+def _one_of(*choices: str) -> Callable[[str], str | None]:
+    return lambda text: word if (word := _words(text).replace(" ", "")) in choices else None
+
+
+def _ram(text: str) -> str | Share | int | None:
+    text = _words(text)
+    if share := re.fullmatch(rf"{NUMBER} ?(%|percent)", text):
+        return (Share(percent) if percent else 0) if (percent := float(share[1])) <= 100 else None
+    return {"auto": "auto", "off": 0}.get(text, parse_size(text))  # type: ignore[return-value]
+
+
+def _disk_cap(text: str) -> str | int | None:
+    size = parse_size(text := _words(text))
+    return "auto" if text in ("auto", "0") or size == 0 else size
+
+
+def _disk_writes(text: str) -> str | int | None:
+    if (text := _words(text)) in ("auto", "unlimited"):
+        return text
+    return parse_size(re.sub(r" ?(/ ?d(ay)?|(a|per) day|daily)$", "", text))
+
+
+def _folder(text: str) -> Path | None:
+    if not text.isprintable() or text.startswith("$"):
+        return None
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:  # No such user.
+        return None
+
+
+@dataclass(frozen=True)
+class Definition:
+    variable: str
+    parse: Callable[[str], object]
+    takes: str
+
+
+DEFINITIONS = {
+    "mode": Definition("PENDRA_KV_CACHE", _one_of(*MODES), "off, memory or memory+nvme"),
+    "ownership": Definition(
+        "PENDRA_OWNERSHIP", _one_of("self", "rented", "pendra"), "self, rented or pendra"
+    ),
+    "ram": Definition(
+        "PENDRA_KV_RAM", _ram, "auto, off, a share up to 100% (30%) or a size (64GiB, 64GB)"
+    ),
+    "disk_cap": Definition("PENDRA_KV_DISK_CAP", _disk_cap, "auto, 0 or a size (250GB, 1.5TiB)"),
+    "disk_writes": Definition(
+        "PENDRA_KV_DISK_WRITES", _disk_writes, "auto, unlimited or a size a day (2TB)"
+    ),
+    "cache_dir": Definition("PENDRA_KV_CACHE_DIR", _folder, "a folder (/mnt/nvme, ~/fast)"),
+    "ttl": Definition(
+        "PENDRA_KV_TTL",
+        lambda text: parse_duration(_words(text)) or None,
+        "a duration above zero, with its unit (8s, 24h)",
+    ),
+    "density": Definition(
+        "PENDRA_KV_DENSITY", _one_of("standard", "compact"), "standard or compact"
+    ),
+    "private": Definition("PENDRA_KV_PRIVATE", _one_of("marked", "all"), "marked or all"),
+    "keeper": Definition("PENDRA_KV_KEEPER", _one_of("auto", "external"), "auto or external"),
+}
+_VARIABLES = [HOME_VARIABLE, *(definition.variable for definition in DEFINITIONS.values())]
+
+
+def _unknown(name: str, known: Iterable[str], near: list[str]) -> SettingsError:
+    hint = f"Did you mean {near[0]}?" if near else f"There are: {', '.join(known)}."
+    return SettingsError(f"{name[:80]!r} is not a setting. {hint}")
+
+
+def normal_name(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def key_named(name: str) -> str:
+    if (key := normal_name(name)) not in DEFINITIONS:
+        raise _unknown(name, DEFINITIONS, difflib.get_close_matches(key, DEFINITIONS, 1))
+    return key
+
+
+def parse_value(key: str, text: str, source: str = "") -> Any:
+    definition = DEFINITIONS[key]
+    typed = unquote(text)
+    value = definition.parse(typed) if 0 < len(typed) <= MAX_VALUE_LENGTH else None
+    if value is None:
+        where = f" (from {source})" if source else ""
+        raise SettingsError(f"{key} = {text[:80]!r}{where}: {key} takes {definition.takes}.")
+    return value
+
+
+def pick_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """Our variables that are set. A misspelt one is refused: it may have meant `no disk`."""
+    for name in environ.keys() - _VARIABLES:
+        upper = name.upper()
+        kubernetes_service_link = re.search(r"_(SERVICE|PORT)(_|$)", upper)
+        if kubernetes_service_link or not environ[name].strip():
+            continue
+        near = difflib.get_close_matches(upper, _VARIABLES, 1, cutoff=0.88)
+        keyed = [d.variable for k, d in DEFINITIONS.items() if _misnames(upper, k)]
+        if near or keyed or upper.startswith("PENDRA_KV"):
+            raise _unknown(name, _VARIABLES, keyed or near)
+    return {name: environ[name] for name in _VARIABLES[1:] if unquote(environ.get(name, ""))}
+
+
+def _misnames(variable: str, key: str) -> bool:
+    # Plain PENDRA_MODE and the like may belong to the `pendra` program.
+    stems = ("KV_", "VLLM_", "") if key == "private" else ("KV_", "VLLM_")
+    return any(variable == f"PENDRA_{stem}{key.upper()}" for stem in stems)
+
+
+def resolve(variables: Mapping[str, str], file: Mapping[str, str]) -> Settings:
+    """A variable beats the file, which beats the default."""
+    values, origins = {}, {}
+    for key, definition in DEFINITIONS.items():
+        for origin, text in (
+            ("the settings file", file.get(key)),
+            (definition.variable, variables.get(definition.variable)),
+        ):
+            if text is not None:
+                values[key], origins[key] = parse_value(key, text, origin), origin
+    if values.get("ownership") == "pendra":
+        values.setdefault("mode", "memory")
+    return Settings(**values, origins=origins)

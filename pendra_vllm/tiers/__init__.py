@@ -1,0 +1,1 @@
+"""What the keeper holds: RAM segments, disk files, their indexes and eviction."""

@@ -1,0 +1,143 @@
+"""The one subfolder of `cache_dir` that is ours. Its methods block, so they run in threads."""
+
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from ..rules.keys import Layout
+from . import runfile
+from .runfile import FORMAT_VERSION, Header
+
+SUBFOLDER = "pendra-kv-store"
+FILES_PER_BIN = 128  # Their names fit one directory block.
+_SUFFIX = ".kv"
+
+
+class Run(msgspec.Struct, eq=False, gc=False):
+    name: str  # Its path inside the folder.
+    header: Header
+    size: int
+    used_at: float  # Kept as the file's access time.
+    read_at: float  # Kept as its modification time.
+
+
+class FolderBusy(OSError):
+    pass
+
+
+def make_private(folder: Path) -> None:
+    """`mkdir -p` with 0700 all the way, which `parents=True` doesn't give."""
+    if not folder.is_dir():
+        make_private(folder.parent)
+        folder.mkdir(0o700, exist_ok=True)
+
+
+class Folder:
+    """Holds the folder's lock until it is closed."""
+
+    def __init__(self, cache_dir: Path) -> None:
+        self.root = cache_dir / SUBFOLDER
+        self._runs = self.root / f"v{FORMAT_VERSION}"
+        self._bin, self._files_in_bin = "", FILES_PER_BIN
+        make_private(self.root)
+        self._lock = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.chmod(self._lock, 0o700)
+        except OSError as error:
+            self.close()
+            if isinstance(error, BlockingIOError):
+                raise FolderBusy("another keeper is using it") from error
+            raise
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def is_intact(self) -> bool:
+        """False once someone has removed or replaced it."""
+        return self.root.exists() and os.path.samestat(os.fstat(self._lock), self.root.stat())
+
+    def list_bins(self) -> list[str]:
+        """Also reclaims what a later release left, after a downgrade."""
+        for entry in self.root.iterdir():
+            if re.fullmatch(r"v\d+", entry.name) and int(entry.name[1:]) > FORMAT_VERSION:
+                shutil.rmtree(entry, ignore_errors=True)
+        make_private(self._runs)
+        return [e.name for e in os.scandir(self._runs) if e.is_dir(follow_symlinks=False)]
+
+    def scan_bin(self, bin_name: str) -> tuple[list[Run], int]:
+        """Its runs, and the count of damaged files. Those, and unfinished ones, are deleted."""
+        runs, damaged, unfinished = [], [], []
+        for file in os.listdir(self._runs / bin_name):
+            name = f"{bin_name}/{file}"
+            if file.endswith(runfile.TEMPORARY_SUFFIX):
+                unfinished.append(name)
+            elif file.endswith(_SUFFIX):
+                try:
+                    runs.append(self._describe(name))
+                except OSError:
+                    damaged.append(name)
+        self.delete([*damaged, *unfinished], [bin_name])
+        return runs, len(damaged)
+
+    def _describe(self, name: str) -> Run:
+        fd = os.open(self._runs / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            stat = os.fstat(fd)
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead into the blocks.
+            header = runfile.read_header(fd, stat.st_size)
+            if os.fstat(fd).st_atime_ns != stat.st_atime_ns:  # Indexing it isn't using it.
+                os.utime(fd, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+        finally:
+            os.close(fd)
+        return Run(name, header, stat.st_size, stat.st_atime, stat.st_mtime)
+
+    def next_name(self) -> str:
+        """Doesn't block."""
+        if self._files_in_bin == FILES_PER_BIN:
+            self._bin, self._files_in_bin = secrets.token_hex(8), 0
+        self._files_in_bin += 1
+        return f"{self._bin}/{self._files_in_bin}{_SUFFIX}"
+
+    def write(
+        self,
+        name: str,
+        layout: Layout,
+        salt: bytes,
+        keys: tuple[bytes, ...],
+        shards: Sequence[Sequence[memoryview]],
+    ) -> Header:
+        path = self._runs / name
+        try:
+            return runfile.write_run(path, layout, salt, keys, shards)
+        except FileNotFoundError:  # A new bin, or one that went with its last file.
+            self._runs.mkdir(0o700, exist_ok=True)
+            path.parent.mkdir(0o700, exist_ok=True)
+            return runfile.write_run(path, layout, salt, keys, shards)
+
+    def read(self, run: Run, shard: int, first: int, slots: Sequence[memoryview]) -> None:
+        runfile.read_blocks(self._runs / run.name, run.header, run.size, shard, first, slots)
+
+    def stamp(self, runs: Iterable[Run]) -> list[Run]:
+        """Records their times for the next start. Returns those whose files are gone."""
+        gone = []
+        for run in runs:
+            try:
+                os.utime(self._runs / run.name, (run.used_at, run.read_at))
+            except FileNotFoundError:
+                gone.append(run)
+        return gone
+
+    def delete(self, names: Sequence[str], bins: Iterable[str] = ()) -> None:
+        for name in names:
+            (self._runs / name).unlink(missing_ok=True)
+        for bin_name in {*bins, *(name.split("/")[0] for name in names)} - {self._bin}:
+            with contextlib.suppress(OSError):  # It isn't empty.
+                (self._runs / bin_name).rmdir()

@@ -1,0 +1,179 @@
+"""The RAM tier: one budget and one order of use over every namespace's shelf."""
+
+import itertools
+import logging
+import secrets
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
+
+from ..rules.budgets import segment_bytes
+from ..rules.keys import Layout
+from ..rules.units import MIB
+from .context import Tally
+from .segment import Segment
+from .shelf import Copy, Shelf
+
+logger = logging.getLogger(__name__)
+
+SHARD_GRACE_SECONDS = 2.0  # How long a copy waits for its other shards.
+MAX_MOVED_AT_ONCE = 512 * MIB  # Compaction holds up every lookup.
+
+
+class SegmentWatcher(Protocol):
+    def segment_added(self, shelf: Shelf, segment: Segment) -> None: ...
+    def segment_removed(self, shelf: Shelf, segment: Segment) -> None: ...
+
+
+class RamTier:
+    def __init__(self, clock: Callable[[], float], tally: Tally, watcher: SegmentWatcher) -> None:
+        self.limit = 0
+        self.buffer = 0  # What copies on their way to or from the disk may take regardless.
+        self.held = 0
+        self.mapped = 0
+        self.shelves: dict[str, Shelf] = {}
+        self._order: OrderedDict[Copy, None] = OrderedDict()  # Least recently used first.
+        self._clock = clock
+        self._tally = tally
+        self._watcher = watcher
+        # Workers outlive a keeper, and must not take its segments for the next one's.
+        self._segment_ids = itertools.count(secrets.randbits(62))
+
+    @property
+    def capacity(self) -> int:
+        return max(self.limit, self.buffer)
+
+    def shelf_for(self, layout: Layout) -> Shelf:
+        return self.shelves.setdefault(layout.namespace, Shelf(layout))
+
+    def add(self, shelf: Shelf, key: bytes, salt: bytes) -> Copy:
+        """Needs a free slot: see `make_room`."""
+        copy = shelf.place(key, salt, self._clock())
+        self._order[copy] = None
+        self.held += shelf.block_bytes
+        return copy
+
+    def touch(self, shelf: Shelf, keys: Sequence[bytes]) -> None:
+        """Last to first, so that a tail goes before the head that it needs."""
+        now, refresh = self._clock(), self._order.move_to_end
+        for copy in filter(None, map(shelf.copies.get, reversed(keys))):
+            copy.used_at = now
+            refresh(copy)
+
+    def lease(self, copies: Iterable[Copy]) -> None:
+        for copy in copies:
+            copy.leases += 1
+            copy.segment.leases += 1
+
+    def release(self, copies: Iterable[Copy]) -> None:
+        for copy in copies:
+            copy.leases -= 1
+            copy.segment.leases -= 1
+            if copy.leases:
+                continue
+            if copy.dropped:
+                copy.shelf.vacate(copy)
+            elif copy.missing == copy.shelf.all_shards:
+                self._drop(copy)
+
+    def evict(self, copies: Iterable[Copy], cause: str) -> None:
+        for copy in list(copies):
+            self._drop(copy)
+            self._tally.evictions["ram"][cause] += 1
+
+    def _drop(self, copy: Copy) -> None:
+        del copy.shelf.copies[copy.key], self._order[copy]
+        self.held -= copy.shelf.block_bytes
+        copy.dropped = True
+        if not copy.leases:
+            copy.shelf.vacate(copy)
+
+    def _evictable(self) -> Iterator[Copy]:
+        settled = self._clock() - SHARD_GRACE_SECONDS
+        return (c for c in self._order if not c.leases and (not c.missing or c.used_at < settled))
+
+    def _evict_oldest(self, size: int, cause: str) -> bool:
+        victims = []
+        for copy in self._evictable():
+            if size <= 0:
+                break
+            victims.append(copy)
+            size -= copy.shelf.block_bytes
+        if self.limit:
+            self.evict(victims, cause)
+        else:  # They were only passing through the buffer.
+            for copy in victims:
+                self._drop(copy)
+        return bool(victims)
+
+    def expire(self, ttl: float) -> None:
+        deadline = self._clock() - ttl
+        self.evict(itertools.takewhile(lambda c: c.used_at <= deadline, self._order), "expired")
+
+    def make_room(self, shelf: Shelf, slots: int) -> bool:
+        """Whether `shelf` now has that many free slots. If not, leases are in the way."""
+        shelf.wanted_at = self._clock()
+        while shelf.free_slots < slots:
+            if self.grow(shelf) or self._shed_segment(keep=shelf) is not None:
+                continue
+            if not self._evict_oldest((slots - shelf.free_slots) * shelf.block_bytes, "full"):
+                return False
+        return True
+
+    def segment_slots(self, shelf: Shelf) -> int:
+        sizes = shelf.layout.slot_bytes
+        return max(segment_bytes(self.capacity, len(sizes)) // max(sizes), 1)
+
+    def grow(self, shelf: Shelf) -> bool:
+        slots = min(self.segment_slots(shelf), (self.capacity - self.mapped) // shelf.block_bytes)
+        if slots <= 0:
+            return False
+        try:
+            sizes = shelf.layout.slot_bytes
+            segment = Segment(next(self._segment_ids), slots, sizes, shelf.numa_nodes)
+        except OSError as error:
+            logger.warning("Can't add to the RAM tier: %s", error)
+            return False
+        shelf.add_segment(segment)
+        self.mapped += segment.size
+        self._watcher.segment_added(shelf, segment)
+        return True
+
+    def _remove_segment(self, shelf: Shelf, segment: Segment) -> int:
+        moved = shelf.remove_segment(segment)
+        self.mapped -= segment.size
+        segment.closed = True
+        self._watcher.segment_removed(shelf, segment)
+        return moved
+
+    def _shed_segment(self, keep: Shelf | None = None) -> int | None:
+        for shelf in self.shelves.values():
+            if shelf is not keep and (segment := shelf.spare_segment()):
+                return self._remove_segment(shelf, segment)
+        return None
+
+    def shed_spare(self, shelf: Shelf, keep_slots: int) -> None:
+        moved = 0
+        while moved < MAX_MOVED_AT_ONCE and (segment := shelf.spare_segment()):
+            if shelf.free_slots - segment.slots < keep_slots:
+                return
+            moved += self._remove_segment(shelf, segment)
+
+    def trim(self, cause: str) -> None:
+        if self.held > self.limit:
+            self._evict_oldest(self.held - self.limit, cause)
+
+    def give_back(self, cause: str) -> None:
+        """Drops the oldest copies, and closes segments, until the budget is kept."""
+        self.trim(cause)
+        moved = 0
+        while self.mapped > self.capacity and moved < MAX_MOVED_AT_ONCE:
+            if (shed := self._shed_segment()) is not None:
+                moved += shed
+            elif self.mapped - self.held > self._largest_segments():
+                return  # There is room enough, but every segment holds a lease just now.
+            elif not self._evict_oldest(4 * MIB, cause):
+                return
+
+    def _largest_segments(self) -> int:
+        return sum(max((s.size for s in h.owners), default=0) for h in self.shelves.values())

@@ -1,0 +1,83 @@
+"""One namespace's copies in RAM, and the slots that they stand in."""
+
+import msgspec
+
+from ..rules.keys import Layout
+from .segment import Segment
+
+
+class Copy(msgspec.Struct, eq=False, gc=False):
+    """One block, in the same slot of every shard. Small: there may be millions."""
+
+    key: bytes
+    shelf: "Shelf"
+    segment: Segment
+    index: int
+    salt: bytes
+    used_at: float
+    missing: int  # A bit for each shard that isn't there yet.
+    filling: int = 0  # A bit for each shard on its way.
+    leases: int = 0
+    savable: bool = False
+    queued: bool = False  # For the disk.
+    lapsed: bool = False  # Its disk copy expired, and only real work saves it again.
+    dropped: bool = False  # Out of the index; the slot goes with the last lease.
+
+    def view(self, shard: int) -> memoryview:
+        return self.segment.slot(shard, self.index)
+
+
+class Shelf:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.block_bytes = layout.block_bytes
+        self.all_shards = (1 << len(layout.slot_bytes)) - 1
+        self.numa_nodes: dict[int, int] = {}
+        self.copies: dict[bytes, Copy] = {}
+        self.owners: dict[Segment, list[Copy | None]] = {}
+        self.free_slots = 0
+        self.wanted_at = float("-inf")
+        self._roomy: dict[Segment, None] = {}
+
+    def add_segment(self, segment: Segment) -> None:
+        self.owners[segment] = [None] * segment.slots
+        self._roomy[segment] = None
+        self.free_slots += segment.slots
+
+    def place(self, key: bytes, salt: bytes, now: float) -> Copy:
+        segment, index = self._take_slot()
+        copy = Copy(key, self, segment, index, salt, now, self.all_shards)
+        self.copies[key] = self.owners[segment][index] = copy
+        return copy
+
+    def _take_slot(self) -> tuple[Segment, int]:
+        segment = next(iter(self._roomy))
+        index = segment.free.pop()
+        if not segment.free:
+            del self._roomy[segment]
+        self.free_slots -= 1
+        return segment, index
+
+    def vacate(self, copy: Copy) -> None:
+        self.owners[copy.segment][copy.index] = None
+        copy.segment.free.append(copy.index)
+        self._roomy[copy.segment] = None
+        self.free_slots += 1
+
+    def spare_segment(self) -> Segment | None:
+        """The emptiest segment whose copies fit elsewhere. Leased slots can't move."""
+        candidates = (s for s in self.owners if not s.leases and s.slots <= self.free_slots)
+        return min(candidates, key=lambda s: s.slots - len(s.free), default=None)
+
+    def remove_segment(self, segment: Segment) -> int:
+        """Moves its copies to other segments, and returns the bytes moved."""
+        self._roomy.pop(segment, None)
+        self.free_slots -= len(segment.free)
+        survivors = [copy for copy in self.owners.pop(segment) if copy is not None]
+        for copy in survivors:
+            target, index = self._take_slot()
+            for shard in range(len(segment.slot_bytes)):
+                target.slot(shard, index)[:] = copy.view(shard)
+            copy.segment, copy.index = target, index
+            self.owners[target][index] = copy
+        return len(survivors) * self.block_bytes

@@ -1,0 +1,1 @@
+"""Moves bytes between the KV pool and shared segments. Needs no vLLM."""

@@ -1,0 +1,155 @@
+"""The copy engine for vLLM's CPU platform: threads, no GIL, one call for a batch."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from .device import Addresses
+
+MIN_BYTES_PER_THREAD = 4 << 20
+
+# Compiled at start by llvmlite, which comes with vLLM, so the wheel stays pure Python.
+# memcpy bypasses the CPU's caches only for pieces far larger than ours; without that, every
+# line is read before it is overwritten, at nearly twice the cost.
+_KERNEL = """
+declare ptr @memcpy(ptr, ptr, i64)
+
+define void @copy_batch(ptr %targets, ptr %sources, ptr %sizes, i64 %count) {
+start:
+  br label %next
+next:
+  %i = phi i64 [0, %start], [%after, %plain], [%after, %line]
+  %more = icmp ult i64 %i, %count
+  br i1 %more, label %piece, label %end
+piece:
+  %after = add i64 %i, 1
+  %target_at = getelementptr ptr, ptr %targets, i64 %i
+  %source_at = getelementptr ptr, ptr %sources, i64 %i
+  %size_at = getelementptr i64, ptr %sizes, i64 %i
+  %target = load ptr, ptr %target_at
+  %source = load ptr, ptr %source_at
+  %size = load i64, ptr %size_at
+  %address = ptrtoint ptr %target to i64
+  %bits = or i64 %address, %size
+  %low_bits = and i64 %bits, 63
+  %aligned = icmp eq i64 %low_bits, 0
+  %large = icmp uge i64 %size, 4096
+  %streams = and i1 %aligned, %large
+  br i1 %streams, label %line, label %plain
+plain:
+  call ptr @memcpy(ptr %target, ptr %source, i64 %size)
+  br label %next
+line:
+  %offset = phi i64 [0, %piece], [%following, %line]
+  %from = getelementptr i8, ptr %source, i64 %offset
+  %to = getelementptr i8, ptr %target, i64 %offset
+  %bytes = load <8 x i64>, ptr %from, align 1
+  store <8 x i64> %bytes, ptr %to, align 64, !nontemporal !0
+  %following = add i64 %offset, 64
+  %unfinished = icmp ult i64 %following, %size
+  br i1 %unfinished, label %line, label %next
+end:
+  fence seq_cst
+  ret void
+}
+
+!0 = !{i32 1}
+"""
+
+
+@cache
+def _compile() -> tuple[Callable[[int, int, int, int], None], object]:
+    """The function, and the owner of its code."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten()
+    )
+    code = llvm.create_mcjit_compiler(llvm.parse_assembly(_KERNEL), machine)
+    code.finalize_object()
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+    return signature(code.get_function_address("copy_batch")), code
+
+
+@dataclass
+class CpuBatch:
+    src_ptrs: Addresses
+    dst_ptrs: Addresses
+    sizes: Addresses
+
+    def copy(self, first: int, last: int) -> None:
+        arrays = (self.dst_ptrs, self.src_ptrs, self.sizes)
+        targets, sources, sizes = (array.ctypes.data + 8 * first for array in arrays)
+        _compile()[0](targets, sources, sizes, last - first)
+
+
+class CpuStream:
+    def __init__(self, pool: ThreadPoolExecutor, threads: int) -> None:
+        self._pool = pool
+        self._threads = threads
+        self._parts: list[Future[None]] = []
+
+    def submit(self, batch: CpuBatch, num_ops: int) -> None:
+        self._parts = []
+        if num_ops:
+            ends = batch.sizes[:num_ops].cumsum()
+            parts = min(max(int(ends[-1]) // MIN_BYTES_PER_THREAD, 1), self._threads)
+            cuts = ends.searchsorted(ends[-1] * np.arange(parts + 1) // parts, "right").tolist()
+            for first, last in zip([0, *cuts[1:-1]], cuts[1:], strict=True):
+                self._parts.append(self._pool.submit(batch.copy, first, last))
+
+    def done(self) -> bool:
+        return all(part.done() for part in self._parts)
+
+    def synchronize(self) -> None:
+        wait(self._parts)
+        for part in self._parts:
+            part.result()
+
+    make_compute_wait = abort = synchronize
+
+    def wait_for(self, previous: "CpuStream") -> None:
+        previous.synchronize()
+
+    def wait_for_compute(self) -> None:
+        """The model computes in the calling thread, so it has finished."""
+
+
+class CpuEngine:
+    def __init__(self, threads: int) -> None:
+        self._pool = ThreadPoolExecutor(threads, "pendra-copy")
+        self._threads = threads
+
+    def new_stream(self) -> CpuStream:
+        return CpuStream(self._pool, self._threads)
+
+    def new_batch(self, num_ops: int) -> CpuBatch:
+        return CpuBatch(*np.empty((3, num_ops), np.int64))
+
+
+class CpuRuntime:
+    def __init__(self) -> None:
+        _compile()
+        threads = min(len(os.sched_getaffinity(0)), 8)
+        # A load is waited for. A store isn't, so it leaves the model its cores.
+        self._engines = {False: CpuEngine(threads), True: CpuEngine(max(threads // 4, 1))}
+
+    def create_copy_engine(
+        self, *, device_to_cpu: bool, host_memory_is_pinned: bool, page_sizes: Sequence[int]
+    ) -> CpuEngine:
+        return self._engines[device_to_cpu]
+
+    def register_host(self, ptr: int, num_bytes: int) -> bool:
+        return False
+
+    def unregister_host(self, ptr: int) -> None:
+        """Nothing is ever registered."""
+
+    def relax_stream_capture(self) -> None:
+        """There are no graphs to capture."""

@@ -1,0 +1,27 @@
+import shutil
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def _host(folder):
+    from .support.host import Host
+
+    with Host(folder) as host:
+        yield host
+    shutil.rmtree(host.cache_dir, ignore_errors=True)
+    log = host.home.log_file
+    assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()
+
+
+@pytest.fixture
+def host(tmp_path):
+    yield from _host(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared_host(tmp_path_factory):
+    yield from _host(tmp_path_factory.mktemp("host"))

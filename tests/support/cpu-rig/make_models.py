@@ -1,0 +1,136 @@
+"""Write tiny seeded random-weight models: make_models.py OUT TOKENIZER [name ...]"""
+
+import argparse
+import json
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+COMMON: dict[str, Any] = dict(
+    vocab_size=49152,
+    max_position_embeddings=8192,
+    tie_word_embeddings=True,
+    hidden_size=256,
+    intermediate_size=512,
+    num_hidden_layers=4,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+)
+MODELS: dict[str, dict[str, Any]] = {
+    "llama": dict(model_type="llama", head_dim=64),
+    "wide": dict(
+        model_type="llama",
+        hidden_size=64,
+        intermediate_size=128,
+        num_attention_heads=16,
+        num_key_value_heads=16,
+        head_dim=128,
+    ),
+    "gemma3": dict(
+        model_type="gemma3_text",
+        head_dim=64,
+        query_pre_attn_scalar=64,
+        sliding_window=128,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+    ),
+    "lfm2": dict(
+        model_type="lfm2",
+        conv_dim=256,
+        block_dim=256,
+        block_auto_adjust_ff_dim=False,
+        layer_types=["conv", "full_attention"] * 2,
+    ),
+    "granite": dict(
+        model_type="granitemoehybrid",
+        layer_types=["mamba", "attention"] * 2,
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        shared_intermediate_size=512,
+        attention_multiplier=0.125,
+        position_embedding_type="rope",
+        mamba_n_heads=8,
+        mamba_d_head=64,
+        mamba_d_state=16,
+        mamba_chunk_size=32,
+    ),
+}
+ADAPTERS = ["lora1", "lora2"]
+RANK = 8
+
+
+def random_matrix(rows: int, columns: int) -> torch.Tensor:
+    """Unit gain, unlike the usual 0.02 init, under which attention hardly matters."""
+    return torch.randn(rows, columns) * columns**-0.5
+
+
+def write_model(name: str, folder: Path, tokenizer_name: str) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    ids = {f"{t}_token_id": getattr(tokenizer, f"{t}_token_id") for t in ("bos", "eos", "pad")}
+    config = AutoConfig.for_model(**(COMMON | ids | MODELS[name]))
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for key, weight in model.named_parameters():
+        if weight.ndim > 1:
+            gain = 2 if "q_proj" in key else 1  # Sharper attention.
+            if name == "gemma3" and "embed" in key:
+                gain = 0.25  # Gemma scales embeddings up; keep it from echoing its input.
+            weight.data = gain * random_matrix(len(weight), weight[0].numel()).view_as(weight)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def write_adapter(folder: Path) -> None:
+    """A PEFT LoRA adapter for `llama` that changes keys and values."""
+    base, targets = COMMON | MODELS["llama"], ["k_proj", "v_proj"]
+    weights = {}
+    for layer in range(base["num_hidden_layers"]):
+        for target in targets:
+            key = f"base_model.model.model.layers.{layer}.self_attn.{target}"
+            kv_size = base["num_key_value_heads"] * base["head_dim"]
+            weights[f"{key}.lora_A.weight"] = random_matrix(RANK, base["hidden_size"])
+            weights[f"{key}.lora_B.weight"] = random_matrix(kv_size, RANK)
+    config = dict(
+        peft_type="LORA",
+        task_type="CAUSAL_LM",
+        base_model_name_or_path="llama",
+        r=RANK,
+        lora_alpha=RANK,
+        target_modules=targets,
+        bias="none",
+    )
+    save_file(weights, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+
+
+def main() -> None:
+    known = [*MODELS, *ADAPTERS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("tokenizer")
+    parser.add_argument("names", nargs="*", help=f"default: {' '.join(known)}")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(known):
+        parser.error(f"unknown: {' '.join(sorted(unknown))}; known: {' '.join(known)}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    for name in args.names or known:
+        target = args.out / name
+        if not target.exists():
+            torch.manual_seed(zlib.crc32(name.encode()))
+            # Renamed into place, so a folder that exists is complete.
+            with tempfile.TemporaryDirectory(dir=args.out) as scratch:
+                folder = Path(scratch, name)
+                folder.mkdir()
+                if name in ADAPTERS:
+                    write_adapter(folder)
+                else:
+                    write_model(name, folder, args.tokenizer)
+                folder.rename(target)
+        print(target)
+
+
+if __name__ == "__main__":
+    main()
