@@ -124,9 +124,10 @@ class Home:
                 raise SettingsError(f"it is over {MAX_SETTINGS_BYTES // 1024} KiB.")
             text = self.settings_file.read_text(encoding="utf-8-sig")
             return tomlkit.parse(_BARE_VALUE.sub(quote, text))
-        except FileNotFoundError:
-            return tomlkit.document()
         except OSError as error:
+            # A link that leads nowhere is no empty file: its target may have said `no disk`.
+            if isinstance(error, FileNotFoundError) and not self.settings_file.is_symlink():
+                return tomlkit.document()
             raise SettingsError(f"it can't be read: {error.strerror}.") from error
         except UnicodeError as error:
             raise SettingsError("it isn't UTF-8 text. Save it as UTF-8.") from error
@@ -145,5 +146,5 @@ class Home:
             for name in names if text is None else names[1:]:
                 del document[name]
             if text is not None:
-                document[names[0] if names else key] = text
+                document[names[0] if names else key] = tomlkit.string(text)
             write_atomically(self.settings_file.resolve(), tomlkit.dumps(document))

@@ -76,6 +76,8 @@ def _disk_writes(text: str) -> str | int | None:
 def _folder(text: str) -> Path | None:
     if not text.isprintable() or text.startswith("$"):
         return None
+    if _words(text) in ("off", "none", "no", "false", "0", "auto", "default"):
+        return None  # Whoever types these doesn't mean a folder of that name.
     try:
         return Path(text).expanduser()
     except RuntimeError:  # No such user.
@@ -149,14 +151,16 @@ def pick_variables(environ: Mapping[str, str]) -> dict[str, str]:
         if kubernetes_service_link or not environ[name].strip():
             continue
         near = difflib.get_close_matches(upper, _VARIABLES, 1, cutoff=0.88)
-        keyed = [d.variable for k, d in DEFINITIONS.items() if _misnames(upper, k)]
+        keyed = [d.variable for k, d in DEFINITIONS.items() if _misnames(upper, environ[name], k)]
         if near or keyed or upper.startswith("PENDRA_KV"):
             raise _unknown(name, _VARIABLES, keyed or near)
     return {name: environ[name] for name in _VARIABLES[1:] if unquote(environ.get(name, ""))}
 
 
-def _misnames(variable: str, key: str) -> bool:
-    # Plain PENDRA_MODE and the like may belong to the `pendra` program.
+def _misnames(variable: str, text: str, key: str) -> bool:
+    # Plain PENDRA_MODE and the like may belong to the `pendra` program, unless the value is ours.
+    if (variable, key) in (("PENDRA_MODE", "mode"), ("PENDRA_OWNER", "ownership")):
+        return DEFINITIONS[key].parse(unquote(text)) is not None
     stems = ("KV_", "VLLM_", "") if key == "private" else ("KV_", "VLLM_")
     return any(variable == f"PENDRA_{stem}{key.upper()}" for stem in stems)
 
