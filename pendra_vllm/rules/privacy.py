@@ -8,7 +8,7 @@ from .settings import DEFINITIONS, MODES, Mode, resolve
 
 MARKER = "pendra_private"
 SALT_PREFIX = "pendra-private"
-_MAX_DEPTH = 8
+_MAX_DEPTH = 64  # Past any schema of a tool or a reply.
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,15 @@ def salt_is_private(salt: object) -> bool:
 
 def carries_marker(fields: object, depth: int = 0) -> bool:
     """Whether a marker stands in these nested objects, in its right place or not."""
+    if isinstance(fields, list) and fields and isinstance(fields[0], dict):  # Not token lists.
+        return any(carries_marker(item, depth + 1) for item in fields)
     if not isinstance(fields, dict):
         return False
     if depth > _MAX_DEPTH:
         return True  # Too deep to search, so it can't be called public.
     for name, value in fields.items():
         letters = _letters(name)
-        if letters == _letters(MARKER) and value is not False:
+        if letters == "pendraprivate" and value is not False:
             return True
         if (letters == "cachesalt" and salt_is_private(value)) or carries_marker(value, depth + 1):
             return True
