@@ -1,6 +1,7 @@
 """Readings of the host: the memory that this process may use, and a folder's drive."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,17 +19,30 @@ _CGROUP_FILES = {  # Limits, usage, and the page cache that can be reclaimed.
 }
 
 
+def _lines(path: Path) -> list[str]:
+    """A missing file has none: kernels and sandboxes each leave out some of these."""
+    try:
+        return [os.fsdecode(line) for line in path.read_bytes().splitlines()]
+    except OSError:
+        return []
+
+
+def _unescape(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path)
+
+
 def memory_cgroups(proc: Path = Path("/proc/self")) -> list[tuple[str, Path]]:
     """The kind and folder of this process's cgroup, and of each above it that it can see."""
     memberships = {}
-    for line in (proc / "cgroup").read_text().splitlines():
+    for line in _lines(proc / "cgroup"):
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
             memberships["cgroup" if controllers else "cgroup2"] = Path(path)
     found = []
-    for line in (proc / "mountinfo").read_text().splitlines():
+    for line in _lines(proc / "mountinfo"):
         mount, _, source = line.partition(" - ")
-        (root, point), (kind, *_, options) = mount.split()[3:5], source.split()
+        root, point = map(_unescape, mount.split(" ")[3:5])
+        kind, *_, options = source.split(" ")
         if kind in memberships and (kind == "cgroup2" or "memory" in options.split(",")):
             own = memberships[kind]
             inside = own.relative_to(root) if own.is_relative_to(root) else Path()
@@ -39,15 +53,15 @@ def memory_cgroups(proc: Path = Path("/proc/self")) -> list[tuple[str, Path]]:
 def _cgroup_limits(cgroups: list[tuple[str, Path]], machine_total: int) -> Iterator[Capacity]:
     for kind, folder in cgroups:
         limit_files, usage_file, reclaimable = _CGROUP_FILES[kind]
-        try:
-            texts = [(folder / name).read_text().strip() for name in limit_files]
-            limit = min((int(text) for text in texts if text != "max"), default=machine_total)
-            if limit >= machine_total:
-                continue
-            usage = int((folder / usage_file).read_text())
-            stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-        except OSError:  # The root has no such files, nor has a cgroup without the controller.
+        texts = [text for name in limit_files for text in _lines(folder / name) if text != "max"]
+        if not texts:
             continue
+        stat = dict(line.split() for line in _lines(folder / "memory.stat"))
+        # On v1, this is the one trace of a limit above the container, such as its pod's.
+        inherited = int(stat.get("hierarchical_memory_limit", machine_total))
+        if (limit := min(inherited, *map(int, texts))) >= machine_total:
+            continue
+        usage = sum(map(int, _lines(folder / usage_file)))
         yield Capacity(limit, limit - usage + sum(int(stat.get(name, 0)) for name in reclaimable))
 
 
