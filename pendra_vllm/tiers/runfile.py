@@ -62,21 +62,22 @@ def read_header(fd: int, size: int) -> Header:
     magic, version, length, checksum = _PREFIX.unpack_from(start)
     if (magic, version) != (_MAGIC, FORMAT_VERSION) or length > MAX_HEADER_BYTES:
         raise Damaged("not a run file of this format")
-    body = start[_PREFIX.size : _PREFIX.size + length]
-    if len(body) < length:
-        body = os.pread(fd, length, _PREFIX.size)
-    if xxh3_64_digest(body) != checksum:
+    end = _PREFIX.size + length
+    if end > PAGE:
+        start = os.pread(fd, round_up(end), 0)
+    body, padding = start[_PREFIX.size : end], start[end:]
+    if xxh3_64_digest(body) != checksum or padding != bytes(len(padding)):
         raise Damaged("the header's checksum is wrong")
     try:
         header = _decoder.decode(body)
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise Damaged("the header can't be read") from error
     blocks, sizes = len(header.keys), header.layout.slot_bytes
     if (
         min(sizes, default=0) <= 0
         or max(map(len, header.keys)) > KEY_BYTES
         or len(header.checksums) != blocks * len(sizes) * _CHECKSUM_BYTES
-        or size != round_up(_PREFIX.size + length) + blocks * sum(sizes)
+        or size != round_up(end) + blocks * sum(sizes)
     ):
         raise Damaged("the header doesn't describe this file")
     return header
