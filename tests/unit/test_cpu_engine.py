@@ -1,0 +1,53 @@
+"""The CPU copy engine moves the bytes asked for, and no others."""
+
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pendra_vllm.transfer import cpu
+
+SPACE = 1 << 18
+SOURCE = np.random.default_rng(1).integers(1, 256, SPACE, np.uint8)  # No zeros: the target's fill.
+# The streaming path starts at 4096 bytes, for targets and sizes that are multiples of 64.
+sizes = st.sampled_from([0, 1, 64, 4032, 4095, 4096, 4097, 4128, 4160, 8192]) | st.integers(0, 9000)
+misalignments = st.sampled_from([0, 0, 0, 1, 8, 16, 32, 63])
+
+
+@pytest.fixture(scope="module")
+def runtime():
+    with mock.patch.object(os, "sched_getaffinity", return_value=range(8)):
+        return cpu.CpuRuntime()
+
+
+@given(
+    pieces=st.lists(st.tuples(sizes, misalignments, st.integers(0, SPACE - 9000)), max_size=20),
+    bytes_per_thread=st.sampled_from([1, 5000, 4 << 20]),
+    store=st.booleans(),
+)
+def test_any_sizes_and_alignments(runtime, pieces, bytes_per_thread, store):
+    engine = runtime.create_copy_engine(
+        device_to_cpu=store, host_memory_is_pinned=False, page_sizes=[]
+    )
+    target, expected = np.zeros((2, SPACE), np.uint8)
+    # Batches are reused, so an entry past the count must be left alone.
+    batch = engine.new_batch(len(pieces) + 1)
+    batch.src_ptrs[:], batch.dst_ptrs[:], batch.sizes[:] = SOURCE.ctypes.data, target.ctypes.data, 1
+    at = 1
+    for index, (size, misalignment, start) in enumerate(pieces):
+        at += -(target.ctypes.data + at) % 64 + misalignment
+        batch.src_ptrs[index] += start
+        batch.dst_ptrs[index] += at
+        batch.sizes[index] = size
+        expected[at : at + size] = SOURCE[start : start + size]
+        at += size
+    source, stream = SOURCE.copy(), engine.new_stream()
+    with mock.patch.object(cpu, "MIN_BYTES_PER_THREAD", bytes_per_thread):
+        stream.submit(batch, len(pieces))
+    stream.synchronize()
+    assert stream.done()
+    assert np.array_equal(target, expected)
+    assert np.array_equal(SOURCE, source)
