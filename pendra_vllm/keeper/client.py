@@ -16,7 +16,8 @@ from .link import KeeperError, Link, start_keeper
 logger = logging.getLogger("vllm.pendra")
 
 RETRY_SECONDS = 0.05
-MAX_BACKOFF_SECONDS = 30.0
+STEADY_SECONDS = 5.0
+MAX_BACKOFF_SECONDS = 15.0
 
 
 class KeeperClient:
@@ -67,20 +68,21 @@ class KeeperClient:
     def _keep_up(self) -> None:
         backoff, start_at, down_since = 1.0, 0.0, time.monotonic()
         while not self._closing.is_set():
+            tried_at = time.monotonic()
             try:
                 self._serve(Link(self.home, self._on_push))
             except OSError as error:
-                now = time.monotonic()
-                if isinstance(error, KeeperError) or now - down_since > 3:
+                if isinstance(error, KeeperError) or tried_at - down_since > 3:
                     self._complain(error)
-                if not isinstance(error, KeeperError) and now >= start_at:
-                    backoff = 1.0 if now - start_at > MAX_BACKOFF_SECONDS else backoff
-                    start_at, backoff = now + backoff, min(2 * backoff, MAX_BACKOFF_SECONDS)
+                if not isinstance(error, KeeperError) and tried_at >= start_at:
+                    start_at, backoff = tried_at + backoff, min(2 * backoff, MAX_BACKOFF_SECONDS)
                     self._start_keeper()
-                self._closing.wait(RETRY_SECONDS if now - down_since < 10 else 10 * RETRY_SECONDS)
             else:
                 down_since = time.monotonic()
-                self._closing.wait(RETRY_SECONDS)
+                # Only a keeper that keeps crashing is backed off from.
+                if down_since - tried_at > STEADY_SECONDS or not self.home.socket_file.exists():
+                    backoff, start_at = 1.0, down_since + 2 * RETRY_SECONDS
+            self._closing.wait(RETRY_SECONDS * (1 if time.monotonic() - down_since < 10 else 10))
 
     def _start_keeper(self) -> None:
         try:

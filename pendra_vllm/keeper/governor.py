@@ -47,7 +47,7 @@ class Governor:
         self._own_variables = dict(own_variables or {})
         self._cache = cache
         self._host = host
-        self._file = host.read_settings_file()
+        self._file = self._last_read = host.read_settings_file()
         self._ram_budget = RamBudget()
         self._chores_at = float("-inf")
         self._checking_drive = False
@@ -66,7 +66,7 @@ class Governor:
         return policy_for(variables, self._own_variables, self._file)
 
     def admit(self, peer: Peer, variables: Mapping[str, str], first: bool) -> None:
-        self._follow_file()
+        self.follow_file()
         peer.policy = self._policy_for(variables)
         if first and self.self_started:
             self.host_variables, self._configured = dict(variables), True
@@ -80,7 +80,7 @@ class Governor:
             self._leave_ram(lambda held: held.weights == layout.weights)
         self._govern()
 
-    def _follow_file(self) -> None:
+    def follow_file(self, *, at_once: bool = False) -> None:
         try:
             file = self._host.read_settings_file()
         except SettingsError as error:
@@ -89,7 +89,9 @@ class Governor:
             self.settings_problem = str(error)
             return
         self.settings_problem = None
-        if file == self._file:
+        # An editor's save passes through an empty file, which would read as the defaults.
+        steady, self._last_read = at_once or file == self._last_read, file
+        if file == self._file or not steady:
             return
         self._file, before = file, self.default_policy.mode
         self.settings = resolve(self.host_variables, file)
@@ -126,7 +128,7 @@ class Governor:
         self._cache.erase_ram(lambda of, _: leaves(of) and of.namespace not in kept, "mode")
 
     def tick(self) -> None:
-        self._follow_file()
+        self.follow_file()
         self._cache.expire(self.settings.ttl)
         self._govern()
 

@@ -81,6 +81,11 @@ class Home:
     def lock_file(self) -> Path:
         return self.state / f"keeper-{host_id()}.lock"
 
+    @property
+    def socket_file(self) -> Path:
+        """A keeper that stops in good order removes it."""
+        return self.state / f"keeper-{host_id()}.sock"
+
     def create(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         self.state.mkdir(0o700, exist_ok=True)
@@ -90,7 +95,7 @@ class Home:
         """Through a descriptor, since a socket's path may be only 107 bytes long."""
         fd = os.open(self.state, os.O_PATH | os.O_DIRECTORY)
         try:
-            yield f"/proc/self/fd/{fd}/keeper-{host_id()}.sock"
+            yield f"/proc/self/fd/{fd}/{self.socket_file.name}"
         finally:
             os.close(fd)
 

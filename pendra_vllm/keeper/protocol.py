@@ -147,6 +147,10 @@ class MakeRoom(Message):
     size: Count
 
 
+class Reload(Message):
+    """The settings file is whole, and has changed."""
+
+
 class GetStatus(Message):
     pass
 
@@ -232,6 +236,7 @@ Request = (
     | Report
     | Clear
     | MakeRoom
+    | Reload
     | GetStatus
     | Stop
 )

@@ -73,9 +73,8 @@ def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> NoReturn:
 
 def _listen(home: Home) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
+    home.socket_file.unlink(missing_ok=True)
     with home.socket_address() as address:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(address)
         listener.bind(address)
         os.chmod(address, 0o600)
     listener.listen(256)
@@ -129,8 +128,8 @@ async def _serve(home: Home, own_variables: Mapping[str, str] | None) -> NoRetur
         if written > recorded_bytes and time.time() - recorded_at > RECORD_SECONDS:
             recorded_bytes, recorded_at = written, time.time()
             jobs.run("chores", save_record, lambda _: None)
-    with contextlib.suppress(OSError), home.socket_address() as address:
-        os.unlink(address)
+    with contextlib.suppress(OSError):
+        home.socket_file.unlink()
         if cache.tally.disk_written_bytes:
             save_record()
     logger.info("Stopped.")

@@ -67,6 +67,10 @@ class Service:
             case p.Attach() if peer.is_engine and peer.shelf is None:
                 self._attach(peer, message)
                 peer.reply(id, p.Done())
+            case p.Reload():
+                self.governor.follow_file(at_once=True)
+                self.tick()
+                peer.reply(id, p.Done())
             case p.Unmapped():
                 cache.sharing.unmapped(peer, message.segment)
             case p.Distrust():

@@ -84,8 +84,9 @@ def disk_budget(settings: Settings, drive: Capacity | None, held: int) -> DiskBu
             why = f"A fifth of the drive is {fifth}, under 8 GB. Set disk_cap to use it anyway"
             return DiskBudget(0, label, why)
     if drive is not None and (room := held + drive.free - keep_free) < cap:
-        why = f"The drive is nearly full: {show_size(keep_free, decimal=True)} is kept free"
-        return DiskBudget(max(room, 0), f"{label}; less while the drive is nearly full", why)
+        kept = f"{show_size(keep_free, decimal=True)} of the drive is kept free"
+        why = f"The drive is nearly full: {kept}" if drive.free <= keep_free else None
+        return DiskBudget(max(room, 0), f"{label}; less, since {kept}", why)
     return DiskBudget(cap, label)
 
 
@@ -110,7 +111,8 @@ class WriteBudget:
         if self.daily == math.inf:
             return math.inf
         drained = max(now - self.spent_at, 0) * self.daily / DAY
-        self.spent, self.spent_at = max(min(self.spent, self.daily) - drained, 0), now
+        self.spent = max(min(self.spent, self.daily) - drained, 0)
+        self.spent_at = max(now, self.spent_at)
         return self.daily * (1 if reused else 1 - self.KEPT_FOR_REUSED) - self.spent
 
     def spend(self, size: int) -> None:

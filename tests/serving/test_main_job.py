@@ -94,7 +94,7 @@ def test_planted_wrong_kv_fails_the_comparison(server):
     host.settle()
     descriptors = f"/proc/{host.keeper().pid}/fd"
     paths = [f"{descriptors}/{name}" for name in os.listdir(descriptors)]
-    segment = next(path for path in paths if "pendra-kv" in os.readlink(path))
+    segment = next(path for path in paths if "memfd:" in os.readlink(path))
     with open(segment, "r+b") as memory:
         first_half = memory.read(16 * BLOCK_BYTES)
         memory.write(first_half)
