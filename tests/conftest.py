@@ -1,10 +1,14 @@
 import shutil
 
 import pytest
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+try:
+    from hypothesis import settings
+except ModuleNotFoundError:
+    pass  # tests/gpu runs on hosts that have only torch, numpy and pytest.
+else:
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 def _host(folder):
