@@ -1,0 +1,269 @@
+"""Verified disk reads and writes through a real keeper, beside raw O_DIRECT on the same drive."""
+
+import argparse
+import contextlib
+import mmap
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from pendra_vllm.engine.jobs import LoadOrder, StoreOrder
+from pendra_vllm.engine.loads import DISK_STEP_BYTES, STEPS_AHEAD, Loads
+from pendra_vllm.engine.stores import Stores
+from pendra_vllm.keeper import protocol as p
+from pendra_vllm.keeper.home import Home
+from pendra_vllm.keeper.link import Link
+from pendra_vllm.keeper.server import THREADS, TICK_SECONDS
+from pendra_vllm.rules.keys import KEY_BYTES, Layout
+from pendra_vllm.rules.units import GIB, MIB
+from pendra_vllm.tiers.runfile import MAX_RUN_BYTES
+from pendra_vllm.transfer.copier import Copier, Transfer
+from pendra_vllm.transfer.cpu import CpuRuntime
+from pendra_vllm.transfer.mappings import Mappings
+from pendra_vllm.transfer.plan import DeviceBlocks, Pieces
+from tests.support.host import Host
+
+from . import measure
+from .measure import BLOCK_BYTES, BLOCK_TOKENS, LAYERS, PAGE_BYTES, require
+
+LAYOUT = Layout("benchmark", "benchmark", "wide", (BLOCK_BYTES,))
+READERS = min(STEPS_AHEAD, THREADS["read"])
+
+
+class Prompt:
+    """Blocks of noise, scattered over a pool in host memory."""
+
+    def __init__(self, count: int) -> None:
+        random = np.random.default_rng(0)
+        self.size = count * BLOCK_BYTES
+        self.pool = random.integers(0, 2**63, (LAYERS, count, PAGE_BYTES // 8))
+        self.keys = self.new_keys()
+        self._order = random.permutation(count)
+
+    def new_keys(self) -> list[bytes]:
+        return [os.urandom(KEY_BYTES) for _ in range(self.pool.shape[1])]
+
+    def blocks(self) -> DeviceBlocks:
+        return measure.pool_blocks(self.pool.ctypes.data, len(self._order), self._order)
+
+
+class NoCopy(Copier):
+    """Leaves the bytes in their slots. With a GPU, that last hop costs the CPU nothing."""
+
+    def start(self, pieces: Pieces, **options: Any) -> Transfer:
+        return super().start(Pieces(*(column[:0] for column in pieces)), **options)
+
+
+class Worker:
+    """An engine's own loads and stores, without the engine."""
+
+    def __init__(self, home: Home, copier_type: type[Copier] = Copier) -> None:
+        runtime = CpuRuntime()
+        copier = copier_type(runtime, [PAGE_BYTES] * LAYERS)
+        self._mappings = Mappings(runtime)
+        self._loads = Loads(copier, self._mappings, lambda: None)
+        self._stores = Stores(copier, self._mappings)
+        self._link = Link(home, self._on_push)
+        self._link.call(p.Hello(p.VERSION, "worker", os.getpid(), "benchmark"), p.Welcome)
+        self._link.call(p.Attach(LAYOUT, shard=0), p.Done)
+        self.rest()
+
+    def _on_push(self, link: Link, push: p.Map | p.Unmap, fd: int) -> None:
+        if isinstance(push, p.Map):
+            self._mappings.add(push.segment, fd, push.slots, push.slot_bytes)
+        else:
+            self._mappings.remove(push.segment, lambda: link.tell(p.Unmapped(push.segment)))
+
+    def rest(self) -> None:
+        """As between requests: the keeper readies its spare slots."""
+        time.sleep(2 * TICK_SECONDS)
+        measure.wait_until(lambda: self._mappings.prepared, "the spare slots")
+
+    def status(self) -> p.Status:
+        return self._link.call(p.GetStatus(), p.Status)
+
+    def store(self, prompt: Prompt, keys: list[bytes]) -> None:
+        """Returns once all of it is on the disk."""
+        chain, before = int.from_bytes(keys[0][:4]), self.status().disk_written_bytes
+        self._stores.expect(0, self._link, StoreOrder(keys, False, chain, 0, b""), BLOCK_BYTES)
+        self._stores.submit(0, prompt.blocks())
+        measure.wait_until(self._stores.finished, "a store")
+        self._link.tell(p.Used(keys, False, chain, reused=0, worked=True))
+        measure.wait_until(lambda: not self.status().pending_writes, "the writes")
+        status = self.status()
+        skipped = f"the keeper skipped blocks: {status.skipped_stores}"
+        require(status.disk_written_bytes - before >= prompt.size, skipped)
+
+    def load(self, prompt: Prompt) -> None:
+        order = LoadOrder(prompt.keys, b"\1" * len(prompt.keys), False)
+        self._loads.start(0, self._link, order, prompt.blocks(), BLOCK_BYTES)
+        require([r.success for r in self._loads.finished(120)] == [True], "a load failed")
+
+    def close(self) -> None:
+        self._loads.close()
+        self._stores.close()
+        self._link.close()
+        self._mappings.close()
+
+
+class RawIo:
+    """Parallel O_DIRECT. Each thread has a buffer of its own, faulted in ahead."""
+
+    def __init__(self, threads: int, request_bytes: int) -> None:
+        self._request_bytes = request_bytes
+        self._threads = ThreadPoolExecutor(threads)
+        self._buffers = []
+        for _ in range(threads):
+            memory = mmap.mmap(-1, request_bytes, mmap.MAP_PRIVATE)
+            # With small pages, the speed swings threefold with how scattered they happen to be.
+            with contextlib.suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.write(os.urandom(request_bytes))
+            self._buffers.append(memoryview(memory))
+
+    def _run(
+        self, call: Callable[..., int], flags: int, requests: Sequence[tuple[Path, int, int]]
+    ) -> None:
+        remaining = iter(requests)
+
+        def work(buffer: memoryview) -> None:
+            for path, offset, size in remaining:
+                fd = os.open(path, flags | os.O_DIRECT, 0o600)
+                try:
+                    require(call(fd, [buffer[:size]], offset) == size, f"{path} is cut short")
+                finally:
+                    os.close(fd)
+
+        list(self._threads.map(work, self._buffers))
+
+    def read(self, files: dict[Path, int]) -> None:
+        requests = [
+            (path, offset, min(self._request_bytes, size - offset))
+            for path, size in files.items()
+            for offset in range(size % BLOCK_BYTES, size, self._request_bytes)  # Past the header.
+        ]
+        self._run(os.preadv, os.O_RDONLY, requests)
+
+    def write(self, folder: Path, size: int) -> None:
+        step = self._request_bytes
+        requests = [(folder / str(at), 0, min(step, size - at)) for at in range(0, size, step)]
+        self._run(os.pwritev, os.O_WRONLY | os.O_CREAT | os.O_EXCL, requests)
+
+
+def add_folder_option(parser: argparse.ArgumentParser) -> None:
+    # Not /tmp, which is often in memory.
+    parser.add_argument("--folder", type=Path, default="build", help="on the drive to measure")
+
+
+@contextlib.contextmanager
+def scratch_host(folder: Path) -> Iterator[Host]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.resolve()) as scratch, Host(scratch) as host:
+        host.home.write_setting("disk_cap", "1TB")
+        yield host
+
+
+class Benchmark:
+    def __init__(self, host: Host, prompt: Prompt) -> None:
+        self._host, self._prompt = host, prompt
+        self._digests = prompt.pool.sum(axis=2)
+        self._reader = RawIo(READERS, DISK_STEP_BYTES)
+        self._writer = RawIo(THREADS["write"], MAX_RUN_BYTES)
+        self._results: dict[str, measure.Comparison] = {}
+        self._keeper_seconds: dict[str, list[float]] = defaultdict(list)
+
+    @contextlib.contextmanager
+    def _new_keeper(
+        self, copier_type: type[Copier], ram: str
+    ) -> Iterator[tuple[psutil.Process, Worker]]:
+        keeper = self._host.start_keeper(PENDRA_KV_RAM=ram)
+        with contextlib.closing(Worker(self._host.home, copier_type)) as worker:
+            yield keeper, worker
+        self._host.shut_down()
+
+    def _compare(
+        self, name: str, keeper: psutil.Process, ours: Callable[[], None], raw: Callable[[], None]
+    ) -> None:
+        before = sum(keeper.cpu_times()[:2])
+        self._results.setdefault(name, measure.Comparison(self._prompt.size)).run(ours, raw)
+        self._keeper_seconds[name].append(sum(keeper.cpu_times()[:2]) - before)
+
+    def write(self) -> None:
+        shutil.rmtree(self._host.cache_dir, ignore_errors=True)
+        prompt = self._prompt
+        with (
+            tempfile.TemporaryDirectory(dir=self._host.folder) as folder,
+            self._new_keeper(Copier, "auto") as (keeper, worker),
+        ):
+            ours = partial(worker.store, prompt, prompt.keys)
+            raw = partial(self._writer.write, Path(folder), prompt.size)
+            self._compare("write, from the pool", keeper, ours, raw)
+
+    def read(self, ram: str, to_pool: bool) -> None:
+        prompt = self._prompt
+        files = {path: size for path, (size, _) in self._host.files().items()}
+        raw = partial(self._reader.read, files)
+        raw()  # So that a drive with a cache of its own favours neither side.
+        with self._new_keeper(Copier if to_pool else NoCopy, ram) as (keeper, worker):
+            if ram == "off":
+                worker.load(prompt)  # From here on, the buffer is reused.
+                worker.rest()
+            if to_pool:
+                prompt.pool.fill(0)
+            case = "ram = off" if ram == "off" else "after a restart"
+            name = f"read {case}, into {'the pool' if to_pool else 'slots'}"
+            before = keeper.io_counters().read_bytes
+            self._compare(name, keeper, partial(worker.load, prompt), raw)
+            from_drive = keeper.io_counters().read_bytes - before
+            require(from_drive >= prompt.size, "not all of the load came from a drive")
+        if to_pool:
+            require((prompt.pool.sum(axis=2) == self._digests).all(), "the bytes changed")
+
+    def rows(self) -> Iterator[list[str]]:
+        yield ["", "Pendra, GB/s", "raw, GB/s", "ratio", "keeper's CPU, s/GiB"]
+        for name, comparison in self._results.items():
+            seconds = statistics.median(self._keeper_seconds[name])
+            yield [name, *comparison.cells(), f"{seconds * GIB / self._prompt.size:.2f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=measure.whole_blocks, default=8192)
+    parser.add_argument("--rounds", type=measure.positive, default=6)
+    add_folder_option(parser)
+    options = parser.parse_args()
+    prompt = Prompt(options.tokens // BLOCK_TOKENS)
+    print(
+        f"{options.tokens:,} tokens, {prompt.size // MIB} MiB, under {options.folder}. "
+        f"{measure.machine()}.\nRaw is O_DIRECT on huge pages: {READERS} threads read "
+        f"{DISK_STEP_BYTES // MIB} MiB at a time, "
+        f"and {THREADS['write']} write {MAX_RUN_BYTES // MIB} MiB.\n"
+        "The pool is in host memory, so copying to it takes CPU time that a GPU's wouldn't.",
+        flush=True,
+    )
+    with scratch_host(options.folder) as host:
+        benchmark = Benchmark(host, prompt)
+        for _ in range(options.rounds):
+            benchmark.write()
+            for ram in ("auto", "off"):
+                for to_pool in (False, True):
+                    benchmark.read(ram, to_pool)
+    measure.print_table(*benchmark.rows())
+    print(
+        f"\nMedian (least-most) of {options.rounds} interleaved rounds. Read target: 70% or more."
+    )
+
+
+if __name__ == "__main__":
+    main()
