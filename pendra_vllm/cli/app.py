@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs only when it runs, so that all start at once."""
 
+import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, NoReturn
@@ -15,6 +17,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+config_app = typer.Typer(help="Show or change the settings.")
+app.add_typer(config_app, name="config")
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -59,3 +63,85 @@ def stop() -> None:
 
     with _reporting_errors():
         typer.echo(control.stop(Home.from_environ()))
+
+
+@app.command()
+def clear(
+    model: Annotated[str | None, typer.Option(help="Only this model's, by name or path.")] = None,
+    salt: Annotated[
+        str | None, typer.Option("--salt", "--cache-salt", help="Only this cache_salt's.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Erase copies from RAM and disk. What is in an engine's own pool stays."""
+    from ..keeper.protocol import Clear
+    from ..rules.keys import salt_digest
+    from ..rules.units import show_size
+    from . import control
+
+    if "" in (model, salt):
+        _fail("--model and --salt take a value. Leave them out to erase everything.", 2)
+    names = [model, os.path.realpath(model)] if model else []
+    with _reporting_errors():
+        request = Clear(model_names=names, salt=salt_digest(salt) if salt else None)
+        cleared = control.clear(Home.from_environ(), request)
+    if as_json:
+        print(json.dumps({"ram_bytes": cleared.ram_bytes, "disk_bytes": cleared.disk_bytes}))
+    elif cleared.ram_bytes or cleared.disk_bytes:
+        disk = show_size(cleared.disk_bytes, decimal=True)
+        print(f"Erased {show_size(cleared.ram_bytes)} from RAM and {disk} from disk.")
+    else:
+        print("No copies match." if model or salt else "There were no copies.")
+
+
+@app.command()
+def doctor(
+    as_json: Json = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Don't load vLLM.")] = False,
+) -> None:
+    """Check the install and the host. Exits with 1 if a check fails."""
+    from . import doctor
+
+    with _reporting_errors():
+        raise typer.Exit(0 if doctor.run(Home.from_environ(), as_json, quick) else 1)
+
+
+@config_app.callback(invoke_without_command=True)
+def show_config(context: typer.Context, as_json: Json = False) -> None:
+    """Show every setting in effect, where it came from, and the sizes chosen."""
+    from . import config
+
+    if context.invoked_subcommand is None:
+        with _reporting_errors():
+            config.show(Home.from_environ(), as_json)
+
+
+@config_app.command("get")
+def get_setting(key: str, as_json: Json = False) -> None:
+    """Print one setting's value."""
+    from . import config
+
+    with _reporting_errors():
+        config.get(Home.from_environ(), key, as_json)
+
+
+@config_app.command("set", context_settings={"ignore_unknown_options": True})
+def set_setting(key: str, value: list[str], as_json: Json = False) -> None:
+    """Write a setting to the file. Running engines obey at once."""
+    _change(key, " ".join(value).removeprefix("= "), as_json)  # `set disk_cap = 250 GB` works.
+
+
+@config_app.command("unset")
+def unset_setting(key: str, as_json: Json = False) -> None:
+    """Take a setting out of the file."""
+    _change(key, None, as_json)
+
+
+def _change(key: str, text: str | None, as_json: bool) -> None:
+    from . import config
+    from .output import printable
+
+    with _reporting_errors():
+        home = Home.from_environ()
+        message = config.change(home, key, text)
+        config.show(home, as_json) if as_json else print(printable(message))

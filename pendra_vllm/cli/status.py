@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from ..keeper import protocol as p
@@ -14,17 +13,9 @@ from ..keeper.home import Home, own_variables
 from ..rules.units import show_size
 from ..tiers.folder import SUBFOLDER
 from .control import fetch_status
+from .output import console, printable
 
 _NAMES = {"gpu": "GPU pool", "ram": "RAM", "disk": "Disk"}
-
-
-def console() -> Console:
-    """Model names and paths are users' text, so nothing is markup."""
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=False)
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _without_keeper(home: Home) -> dict[str, Any]:
@@ -39,6 +30,7 @@ def _without_keeper(home: Home) -> dict[str, Any]:
         "pending_writes": None,
         "tiers": msgspec.to_builtins(tiers),
         "engines": [],
+        "unified_memory": None,
     }
 
 
@@ -50,6 +42,14 @@ def read(home: Home) -> dict[str, Any]:
 
 def _count(value: int | None) -> str:
     return "-" if value is None else f"{value:,}"
+
+
+def _together(pool: dict[str, Any], ram: dict[str, Any]) -> dict[str, Any]:
+    """Where the GPU shares the host's memory, the pool and the RAM tier are one row."""
+    sums = ("held_bytes", "limit_bytes", "reused_tokens", "hits")
+    both = {name: (pool[name] or 0) + (ram[name] or 0) for name in sums}
+    lookups = max(pool["lookups"] or 0, ram["lookups"] or 0)
+    return ram | both | {"lookups": lookups, "hits": min(both["hits"], lookups)}
 
 
 def show(home: Home, as_json: bool) -> None:
@@ -67,9 +67,11 @@ def show(home: Home, as_json: bool) -> None:
     for heading in ("Tokens reused", "Held", "Limit", "Hits of lookups"):
         table.add_column(heading, justify="right")
     notes = []
-    for tier, name in _NAMES.items():
-        row = status["tiers"][tier]
-        sizes = [show_size(row[k], decimal=tier == "disk") for k in ("held_bytes", "limit_bytes")]
+    rows = {name: status["tiers"][tier] for tier, name in _NAMES.items()}
+    if status["unified_memory"]:
+        rows = {"Memory": _together(rows.pop("GPU pool"), rows.pop("RAM")), **rows}
+    for name, row in rows.items():
+        sizes = [show_size(row[k], decimal=name == "Disk") for k in ("held_bytes", "limit_bytes")]
         hits = "-" if row["lookups"] is None else f"{row['hits']:,} of {row['lookups']:,}"
         table.add_row(name, _count(row["reused_tokens"]), *sizes, hits)
         notes += [f"{name} limit: {row['limit_source']}."] if row["limit_source"] else []

@@ -21,10 +21,15 @@ _OPTIONS = (
 
 @dataclass(eq=False)
 class Adapter:
+    path: str
     folder: Path
     files: list[Stamp]
     digest: str
     identified: bool
+
+
+def _unique() -> str:
+    return secrets.token_hex(16)
 
 
 def _stamps(folder: Path) -> list[Stamp]:
@@ -45,6 +50,9 @@ class Adapters:
         """Call before the workers are told to load it."""
         known = self._by_id.get(request.lora_int_id)
         if known is not None and not request.load_inplace:
+            if known.path != request.lora_path:
+                # A worker keeps what it has under this id, until it evicts that and reloads.
+                known.path, known.digest, known.identified = request.lora_path, _unique(), False
             return
         folder = Path(get_adapter_absolute_path(request.lora_path))
         files = _stamps(folder)
@@ -57,22 +65,27 @@ class Adapters:
         facts = {"files": content, "options": self._options, "3d": request.is_3d_lora_weight}
         digest = digest_of(facts)
         identified = content is not None and digest not in self.distrusted
-        digest = digest if identified else secrets.token_hex(16)
-        self._by_id[request.lora_int_id] = Adapter(folder, files, digest, identified)
+        digest = digest if identified else _unique()
+        self._by_id[request.lora_int_id] = Adapter(
+            request.lora_path, folder, files, digest, identified
+        )
 
     def refused(self, request: LoRARequest) -> None:
         """The load failed, so a worker may still hold the old one."""
         if adapter := self._by_id.get(request.lora_int_id):
-            adapter.digest, adapter.identified = secrets.token_hex(16), False
+            adapter.digest, adapter.identified = _unique(), False
 
     def for_request(self, request: LoRARequest) -> Adapter:
         self.loading(request)
         adapter = self._by_id[request.lora_int_id]
         if (files := _stamps(adapter.folder)) != adapter.files:
             # A worker holds the old content until it happens to evict and reload it.
-            adapter = Adapter(adapter.folder, files, secrets.token_hex(16), identified=False)
+            adapter = Adapter(adapter.path, adapter.folder, files, _unique(), identified=False)
             self._by_id[request.lora_int_id] = adapter
         return adapter
 
+    def removed(self, lora_id: int) -> None:
+        self._by_id.pop(lora_id, None)
+
     def is_current(self, lora_id: int, digest: str) -> bool:
-        return self._by_id[lora_id].digest == digest
+        return lora_id in self._by_id and self._by_id[lora_id].digest == digest

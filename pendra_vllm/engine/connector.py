@@ -76,7 +76,7 @@ class PendraConnector(OffloadingConnector):
         return PendraMetrics(*args, **kwargs)
 
     def shutdown(self) -> None:
-        super().shutdown()  # type: ignore[no-untyped-call]
+        super().shutdown()
         if self.connector_scheduler is not None:
             self._tenant.close()
 

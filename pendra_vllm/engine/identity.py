@@ -1,5 +1,6 @@
 """Puts the workers' reports together into the namespace, and seats each rank in it."""
 
+import os
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from ..rules.keys import Layout, digest_of
 from ..rules.units import PAGE, round_up
 from .digests import Stamp, digest_files
 from .facts import shard_facts
+from .room import is_unified
 from .weights import loaded_files
 
 
@@ -26,6 +28,7 @@ class Shard(KVConnectorHandshakeMetadata):
     slot_bytes: int
     facts: dict[str, Any]
     only_own_bytes: bool
+    unified_memory: bool
     files: list[Stamp] = field(default_factory=list)
     digest: str | None = None
     unidentified: str | None = None  # Why the weights can't be told from others.
@@ -52,7 +55,7 @@ def describe_shard(
     parallel = config.parallel_config
     slot_bytes = max(round_up(max(map(sum, page_sizes))), PAGE)
     facts = shard_facts(config, caches) | {"pages": page_sizes}
-    shard = Shard(parallel.rank, keeper_name(home), slot_bytes, facts, only_own_bytes)
+    shard = Shard(parallel.rank, keeper_name(home), slot_bytes, facts, only_own_bytes, is_unified())
     try:
         shard.files = loaded_files(config)
         if parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray":
@@ -90,9 +93,11 @@ def identify(
     facts = facts | {"weights": weights, "shards": [shard.facts for shard in shards]}
     served = config.model_config.served_model_name
     names = [*([served] if isinstance(served, str) else served or []), config.model_config.model]
+    if os.path.exists(config.model_config.model):
+        names.append(os.path.realpath(config.model_config.model))
     label = "\n".join(dict.fromkeys(names))[:2048]
 
-    seats = {}
+    seats: dict[int, tuple[Layout, int]] = {}
     for keeper in {shard.keeper for shard in shards}:
         local = [shard for shard in shards if shard.keeper == keeper]
         kept = local[:1] if replicated else local  # Ranks with the same bytes keep one copy.

@@ -74,3 +74,9 @@ def watch(config: VllmConfig, tenant: Tenant) -> None:
         except Exception:
             tenant.requests.adapters.refused(lora_request)
             raise
+
+    @wrap(EngineCore, "remove_lora")
+    def remove_adapter(original: Any, core: Any, lora_id: int) -> Any:
+        if tenant := _tenant_of(core):
+            tenant.requests.adapters.removed(lora_id)
+        return original(core, lora_id)

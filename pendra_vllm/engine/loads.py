@@ -20,7 +20,7 @@ from .jobs import LoadOrder
 LOADS_AT_ONCE = 8
 RAM_STEP_BYTES = 256 * MIB
 DISK_STEP_BYTES = 8 * MIB
-STEPS_AHEAD = 8
+STEPS_AHEAD = 16
 
 
 def _steps(order: LoadOrder, slot_bytes: int) -> Iterator[tuple[int, int]]:

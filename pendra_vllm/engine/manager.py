@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import wait
 
 from vllm.v1.kv_offload.base import (
@@ -39,6 +39,10 @@ _SOURCES = {int(Tier.RAM): CacheHitSource.HOST, int(Tier.DISK): CacheHitSource.D
 _MEDIA = {int(Tier.RAM): Medium.CPU, int(Tier.DISK): Medium.STORAGE}
 
 
+def _is_patient(tracked: Tracked) -> bool:
+    return time.monotonic() - (tracked.waiting_since or 0) < GIVE_UP_SECONDS
+
+
 class PendraManager(OffloadingManager):
     def __init__(
         self, config: OffloadingConfig, client: KeeperClient, requests: Requests, counts: Counts
@@ -46,7 +50,7 @@ class PendraManager(OffloadingManager):
         self.has_partial_tails = False
         self.unsavable = True  # Until the engine's identity is known.
         self.paused = False
-        self.on_flushed = lambda: None
+        self.on_flushed: Callable[[], None] = lambda: None
         self._client = client
         self._requests = requests
         self._counts = counts
@@ -90,8 +94,7 @@ class PendraManager(OffloadingManager):
         now = time.monotonic()
         first_try = tracked.waiting_since is None
         tracked.waiting_since = tracked.waiting_since or now
-        patient = now - tracked.waiting_since < GIVE_UP_SECONDS
-        if tracked.awaited_store in self._storing and patient:
+        if tracked.awaited_store in self._storing and _is_patient(tracked):
             return False
         if tracked.awaited_store or now - tracked.asked_at > FRESH_SECONDS:
             self._ask(tracked)
@@ -124,10 +127,9 @@ class PendraManager(OffloadingManager):
             wanted = req_context.load_tier_filter
             if wanted is wanted.ALL or wanted.allows(_MEDIA[tier], Locality.LOCAL):
                 return LookupResult.HIT
-        elif short in self._storing and tracked.found and tracked.tiers:
-            if time.monotonic() - (tracked.waiting_since or 0) < GIVE_UP_SECONDS:
-                tracked.awaited_store = short
-                return LookupResult.RETRY
+        elif short in self._storing and tracked.tiers and _is_patient(tracked):
+            tracked.awaited_store = short
+            return LookupResult.RETRY
         return LookupResult.MISS
 
     def commit_hits(

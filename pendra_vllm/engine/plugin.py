@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 from .setup import NAMES, check_version, prepare_engine
@@ -61,7 +62,8 @@ def _add_flag() -> None:
 
     @wrap(EngineArgs, "create_model_config")
     def prepare(original: Any, args: Any) -> Any:
-        if not _asked_for(args.kv_transfer_config):
+        transfer = args.kv_transfer_config
+        if not _asked_for(SimpleNamespace(**transfer) if isinstance(transfer, dict) else transfer):
             return original(args)
         check_version()
         prepare_engine(args, model := original(args))
@@ -81,8 +83,10 @@ def _register_connector() -> None:
     def start_worker(original: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
         original(worker, *args, **kwargs)
         if _asked_for(worker.vllm_config.kv_transfer_config):
+            from .room import make_room_at_start
             from .weights import watch_loading
 
+            make_room_at_start(worker)
             watch_loading()
 
 

@@ -51,7 +51,8 @@ class Requests:
 
     def admit(self, request: Request, has_partial_tails: bool) -> None:
         extra = (request.sampling_params and request.sampling_params.extra_args) or {}
-        if request.sampling_params is not None and VERDICT not in extra:
+        own = request.abort_immediately or request.resumable  # vLLM made it, past our guard.
+        if request.sampling_params is not None and VERDICT not in extra and not own:
             logger.warning_once(
                 "Pendra keeps these requests off the disk: they come through a front end where "
                 "it can't see private markers (Rust, gRPC, or AsyncLLM without vLLM's HTTP app)."

@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.pendra")
 
 NAMES = ("pendra", "PendraConnector")  # Under MultiConnector, vLLM looks up the class's name.
+DENSITY = "pendra_density"  # Carries the choice made here to the engine core.
 _OURS = {"spec_name": "PendraSpec", "offload_prompt_only": False}
-_ALLOWED = {*_OURS, "access_mode", "density_note"}
+_ALLOWED = {*_OURS, "access_mode", DENSITY}
 
 
 def check_version() -> None:
@@ -55,8 +56,10 @@ def _nothing_to_offload(model: "ModelConfig") -> str | None:
 
 def prepare_engine(args: Any, model: "ModelConfig") -> None:
     """`args` are vLLM's `EngineArgs`, before they become its config."""
+    from vllm.config import KVTransferConfig
     from vllm.renderers import online_renderer
 
+    from .density import Choice, choose_density
     from .guard import guard_front_end
 
     if args.kv_offloading_size is not None:
@@ -64,6 +67,8 @@ def prepare_engine(args: Any, model: "ModelConfig") -> None:
             "--kv-offloading-size would replace the pendra connector with vLLM's own. "
             "Leave it out: Pendra sizes itself, or takes PENDRA_KV_RAM."
         )
+    if isinstance(args.kv_transfer_config, dict):
+        args.kv_transfer_config = KVTransferConfig(**args.kv_transfer_config)
     transfer = args.kv_transfer_config
     if transfer.kv_connector not in NAMES:
         raise ValueError(
@@ -71,11 +76,18 @@ def prepare_engine(args: Any, model: "ModelConfig") -> None:
             "since it couldn't keep private requests from the other connectors."
         )
     complete_transfer_config(transfer)
-    Home.from_environ().settings(own_variables())
+    settings = Home.from_environ().settings(own_variables())
     if why := _nothing_to_offload(model):
         logger.info("Pendra has nothing to offload, and stays out of the way: %s.", why)
         args.kv_transfer_config = None
         return
+    extra = transfer.kv_connector_extra_config
+    if DENSITY not in extra:  # vLLM may come here twice, and would then find our own fp8.
+        extra[DENSITY] = list(choose_density(settings.density, args, model))
+    if (choice := Choice(*extra[DENSITY])).use_fp8:
+        args.kv_cache_dtype = "fp8"
+    elif choice.asked == "compact":
+        logger.warning("Pendra density: %s.", choice.note)
     # With any other connector, a client's token ids may replace the rendered chat.
     online_renderer._OFFLOAD_ONLY_CONNECTORS |= set(NAMES)
     guard_front_end()

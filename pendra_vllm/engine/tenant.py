@@ -22,6 +22,7 @@ from .facts import engine_facts
 from .identity import Identity, Shard, identify
 from .manager import PendraManager
 from .requests import Requests
+from .setup import DENSITY
 
 logger = init_logger("vllm.pendra")
 
@@ -41,6 +42,7 @@ class Tenant:
         self.requests = Requests(config, self.home)
         self.counts = Counts(min(group.tokens_per_block for group in offloading.groups))
         self.manager = PendraManager(offloading, self.client, self.requests, self.counts)
+        self._unified_memory = False
         self._config = config
         self._caches = caches
         self._offloading = offloading
@@ -52,6 +54,7 @@ class Tenant:
     def start(self, shards: Sequence[Shard]) -> None:
         if self._thread is not None:  # vLLM gathers the reports again after each wake-up.
             return
+        self._unified_memory = any(shard.unified_memory for shard in shards)
         self.weight_bytes = sum(file.size for file in {f for s in shards for f in s.files})
         self._thread = threading.Thread(
             target=self._run, args=(shards,), name="pendra-tenant", daemon=True
@@ -117,10 +120,9 @@ class Tenant:
         gpu = self.counts.tiers["gpu"]
         gpu.held_bytes, gpu.limit_bytes = min(in_use, blocks) * block, blocks * block
         density = "compact" if self._offloading.model.dtype.startswith("fp8") else "standard"
-        note = self._offloading.extra_config.get("density_note")
-        report = p.Report(
-            self._offloading.parallel.data_parallel_index, self.counts.tiers, density, note
-        )
+        asked, _, note = self._offloading.extra_config.get(DENSITY, ("standard", False, None))
+        index = self._offloading.parallel.data_parallel_index
+        report = p.Report(index, self.counts.tiers, density, asked, note, self._unified_memory)
         if (sending := (link, msgspec.msgpack.encode(report))) != self._reported:
             self._reported = sending
             link.tell(report)

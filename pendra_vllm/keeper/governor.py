@@ -40,6 +40,7 @@ class Governor:
         self.self_started = own_variables is None
         self.host_variables = dict(own_variables or {})
         self.settings_problem: str | None = None
+        self.memory_bytes = 0
         self.ram_share = 0
         self.disk_budget = DiskBudget(0, "")
         self.folder_problem: str | None = None
@@ -61,6 +62,9 @@ class Governor:
     @property
     def cache_dir(self) -> Path:
         return self._host.home / self.settings.cache_dir
+
+    def settings_of(self, variables: Mapping[str, str]) -> Settings:
+        return resolve(variables, self._file)
 
     def _policy_for(self, variables: Mapping[str, str]) -> Policy:
         return policy_for(variables, self._own_variables, self._file)
@@ -145,6 +149,7 @@ class Governor:
         resident = cache.sharing.leaving_bytes()
         resident += sum(s.resident_bytes() for h in ram.shelves.values() for s in h.owners)
         memory = self._host.read_memory()
+        self.memory_bytes = memory.total
         self.ram_share = budgets.ram_share(self.settings, memory.total)
         limit = ram.limit = self._ram_budget.limit(self.settings, memory, resident, now, wanted)
         workers = sum(peer.shard is not None for peer in self._disk_users()) if cache.disk else 0
@@ -152,17 +157,21 @@ class Governor:
             ram.buffer = workers * budgets.BUFFER_PER_WORKER
         ram.give_back("pressure" if limit < self.ram_share else "full")
         for shelf in list(ram.shelves.values()):
-            self.keep_spare(shelf)
+            self._keep_spare(shelf)
 
-    def keep_spare(self, shelf: Shelf) -> None:
+    def _keep_spare(self, shelf: Shelf) -> None:
         """A shelf in use has slots faulted in ahead of need. Any others go back."""
         cache, ram = self._cache, self._cache.ram
-        in_use = any(peer.policy.mode != "off" for peer in cache.sharing.workers_of(shelf))
-        slots = ram.segment_slots(shelf)
-        if in_use and shelf.free_slots < max(slots // 4, 1):
-            ram.grow(shelf)
-        elif not in_use or cache.clock() - shelf.wanted_at > IDLE_SECONDS:
-            spare = max(slots // 4, 1) if in_use else 0
+        modes = {peer.policy.mode for peer in cache.sharing.workers_of(shelf)} - {"off"}
+        spare = max(ram.segment_slots(shelf) // 4, 1) if modes else 0
+        idle = cache.clock() - shelf.wanted_at > IDLE_SECONDS
+        if idle and cache.disk is not None and "memory+nvme" in modes:
+            # Fresh pages are slower than the drive, so saved copies get room before their hit.
+            absent = len(cache.disk.runs_of(shelf.layout.namespace)) - len(shelf.copies)
+            spare = max(spare, min(absent, budgets.READY_PER_SHARD // max(shelf.layout.slot_bytes)))
+        while shelf.free_slots < spare and ram.grow(shelf):
+            pass
+        if idle or not modes:
             ram.shed_spare(shelf, spare)
         if not shelf.owners and not any(peer.shelf is shelf for peer in cache.peers):
             del ram.shelves[shelf.layout.namespace]

@@ -139,6 +139,9 @@ class Home:
         except TOMLKitError as error:
             raise SettingsError(f'{error}. Each line should read like ttl = "24h".') from error
 
+    def names_in_file(self) -> set[str]:
+        return set(map(rules.normal_name, self._read_document()))
+
     def write_setting(self, key: str, text: str | None) -> None:
         """None unsets it. Comments stay, and so does what another writer has just set."""
         self.create()

@@ -185,7 +185,7 @@ class Leases:
             return
         if not (absent := [copy for copy in copies if copy.missing & bit]):
             self._grant(lease, copies, [copy.index for copy in copies])
-        elif disk is not None:
+        elif disk is not None and not any(copy.segment.soon_faulted_in for copy in absent):
             for run, first, span in _spans([c for c in absent if not c.filling & bit], runs):
                 self._ram.lease(span)  # The read may outlast the lease that asked for it.
                 for copy in span:

@@ -58,6 +58,7 @@ class EngineStatus(msgspec.Struct):
     tiers: dict[str, TierStatus]
     density: str
     density_note: str | None
+    variables: dict[str, str]
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -130,15 +131,24 @@ class Report(Message):
     index: int
     tiers: dict[str, TierStatus]
     density: str
+    density_asked: str  # The setting, as it was at the engine's start.
     density_note: str | None
+    unified_memory: bool
 
 
 class Clear(Message):
     """Erases the copies that match all that is given."""
 
     namespace: str | None = None
-    model: str | None = None
+    model_names: list[str] = []  # Spellings of one model's name.
     salt: Salt | None = None
+
+    def matches(self, layout: Layout, salt: bytes) -> bool:
+        return (
+            self.namespace in (None, layout.namespace)
+            and self.salt in (None, salt)
+            and (not self.model_names or not layout.names.isdisjoint(self.model_names))
+        )
 
 
 class MakeRoom(Message):
@@ -204,6 +214,9 @@ class Status(Message):
     skipped_stores: dict[str, dict[str, int]]
     settings_problem: str | None
     host_variables: dict[str, str]
+    self_started: bool
+    memory_bytes: int
+    unified_memory: bool
     ram_mapped_bytes: int
 
 

@@ -32,7 +32,8 @@ logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
 RECORD_SECONDS = 60.0
-THREADS: dict[Lane, int] = {"read": 16, "write": WRITES_AT_ONCE, "chores": 4, "memory": 2}
+READERS = min(max(len(os.sched_getaffinity(0)), 4), 8)  # Each has megabytes in flight.
+THREADS: dict[Lane, int] = {"read": READERS, "write": WRITES_AT_ONCE, "chores": 4, "memory": 2}
 
 
 class AlreadyRunning(OSError):

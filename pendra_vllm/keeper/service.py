@@ -4,7 +4,8 @@ import logging
 import os
 from collections.abc import Callable
 
-from ..rules.keys import Layout
+import msgspec
+
 from ..rules.settings import SettingsError
 from ..rules.units import GIB, PAGE
 from ..tiers.shelf import Shelf
@@ -116,7 +117,10 @@ class Service:
         ):
             raise p.ProtocolError("the layout is out of bounds")
         shelf = peer.shelf = self.cache.ram.shelf_for(layout)
-        shelf.layout, peer.shard = layout, request.shard
+        # It keeps the names that earlier engines gave it, for `clear --model`.
+        names = dict.fromkeys(f"{layout.model}\n{shelf.layout.model}".split("\n"))
+        shelf.layout = msgspec.structs.replace(layout, model="\n".join(names)[:2048])
+        peer.shard, peer.model = request.shard, layout.model.split("\n")[0]
         if request.shard is not None and request.numa_node is not None:
             shelf.numa_nodes[request.shard] = request.numa_node
         for segment in shelf.owners:
@@ -124,13 +128,6 @@ class Service:
         self.governor.attached(peer, layout, starting=not request.again)
 
     def _clear(self, peer: Peer, id: int, request: p.Clear) -> None:
-        def match(layout: Layout, salt: bytes) -> bool:
-            return (
-                request.namespace in (None, layout.namespace)
-                and (request.model is None or request.model in layout.model.split("\n"))
-                and request.salt in (None, salt)
-            )
-
         def erased() -> bool:
             return disk is None or (not disk.busy and not cache.saver.has_cancelled_writes)
 
@@ -146,8 +143,8 @@ class Service:
         self.governor.open_disk(create=False)
         disk, held = cache.disk, cache.ram.held
         before = disk.erased_bytes if disk else 0
-        cache.erase_ram(match, "cleared")
-        cache.erase_disk(match, "cleared")
+        cache.erase_ram(request.matches, "cleared")
+        cache.erase_disk(request.matches, "cleared")
         ram_bytes = held - cache.ram.held
         self._owed.append((erased, answer))
 

@@ -18,7 +18,6 @@ class _Leaving:
     size: int
     mapped_by: set[Peer]
     deadline: float
-    punched: bool = False
 
 
 class Sharing:
@@ -37,7 +36,12 @@ class Sharing:
             peer.send(0, message, segment.fds[shard])
 
     def segment_added(self, shelf: Shelf, segment: Segment) -> None:
-        self._jobs.run("memory", segment.fault_in, lambda _: None)
+        def faulted_in(_: object) -> None:
+            segment.faulted_in = True
+            if segment.closed:
+                self._punch(segment)
+
+        self._jobs.run("memory", segment.fault_in, faulted_in)
         for peer in self.workers_of(shelf):
             self.share(peer, segment)
 
@@ -46,14 +50,12 @@ class Sharing:
         for peer in workers:
             peer.send(0, Unmap(segment.id), None)
         deadline = self._clock() + UNMAP_SECONDS
-        leaving = _Leaving(segment, segment.resident_bytes(), workers, deadline)
-        self.leaving[segment.id] = leaving
+        self.leaving[segment.id] = _Leaving(segment, segment.resident_bytes(), workers, deadline)
+        if segment.faulted_in:  # Otherwise a thread still uses its descriptors.
+            self._punch(segment)
 
-        def punched(_: object) -> None:
-            leaving.punched = True
-            segment.close()
-
-        self._jobs.run("memory", segment.punch, punched)
+    def _punch(self, segment: Segment) -> None:
+        self._jobs.run("memory", segment.punch, lambda _: segment.close())
 
     def unmapped(self, peer: Peer, segment: int) -> None:
         if leaving := self.leaving.get(segment):
@@ -63,6 +65,6 @@ class Sharing:
         """Pinned pages come free only when the workers let go. Till then they aren't pressure."""
         for id, leaving in list(self.leaving.items()):
             waiting = leaving.mapped_by & self._peers.keys() and self._clock() < leaving.deadline
-            if leaving.punched and not waiting:
+            if not leaving.segment.fds and not waiting:
                 del self.leaving[id]
         return sum(leaving.size for leaving in self.leaving.values())

@@ -7,6 +7,7 @@ from ..rules.budgets import NO_SPARE_MEMORY
 from ..rules.settings import MODES, Share
 from .cache import Cache
 from .governor import Governor
+from .peer import Peer
 from .protocol import EngineStatus, Report, Status, TierStatus
 
 TIERS = ("gpu", "ram", "disk")
@@ -46,21 +47,27 @@ class Ledger:
         return totals
 
 
+def _engine_status(peer: Peer, governor: Governor) -> EngineStatus | None:
+    if (hello := peer.hello) is None or (report := peer.report) is None:
+        return None
+    note = report.density_note
+    if (density := governor.settings_of(hello.variables).density) != report.density_asked:
+        note = f"a restart of this engine is due: the setting is now {density}"
+    return EngineStatus(
+        hello.engine_id,
+        report.index,
+        peer.model,
+        hello.pid,
+        peer.policy.mode,
+        report.tiers,
+        report.density,
+        note,
+        hello.variables,
+    )
+
+
 def build_status(cache: Cache, governor: Governor, ledger: Ledger) -> Status:
-    engines = [
-        EngineStatus(
-            peer.hello.engine_id,
-            peer.report.index,
-            peer.shelf.layout.model.split("\n")[0],
-            peer.hello.pid,
-            peer.policy.mode,
-            peer.report.tiers,
-            peer.report.density,
-            peer.report.density_note,
-        )
-        for peer in cache.engines
-        if peer.hello and peer.shelf and peer.report
-    ]
+    engines = [engine for peer in cache.engines if (engine := _engine_status(peer, governor))]
     modes = [peer.policy.mode for peer in cache.engines] or [governor.settings.mode]
     mode, tiers = max(modes, key=MODES.index), ledger.totals()
     _add(tiers["gpu"], [engine.tiers.get("gpu") for engine in engines], _SIZES)
@@ -100,5 +107,8 @@ def build_status(cache: Cache, governor: Governor, ledger: Ledger) -> Status:
         skipped_stores=dict(tally.skipped_stores),
         settings_problem=governor.settings_problem,
         host_variables=governor.host_variables,
+        self_started=governor.self_started,
+        memory_bytes=governor.memory_bytes,
+        unified_memory=any(peer.report and peer.report.unified_memory for peer in cache.engines),
         ram_mapped_bytes=cache.ram.mapped,
     )

@@ -7,6 +7,7 @@ from .settings import Settings, Share
 from .units import DAY, GB, GIB, MIB, show_size
 
 BUFFER_PER_WORKER = 128 * MIB
+READY_PER_SHARD = 512 * MIB  # Kept faulted in while the disk holds copies that RAM doesn't.
 NO_SPARE_MEMORY = "Not enough free memory for the RAM cache right now"
 MAX_AUTO_CAP = 250 * GB
 MIN_AUTO_CAP = 8 * GB
@@ -61,7 +62,7 @@ class RamBudget:
 
 def segment_bytes(capacity: int, shards: int) -> int:
     """For each shard. Small enough to give back finely, large enough to need few descriptors."""
-    return min(max(capacity // 512 // shards, 64 * MIB), GIB)
+    return min(max(capacity // 512 // shards, 32 * MIB), GIB)
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,8 @@ def disk_budget(settings: Settings, drive: Capacity | None, held: int) -> DiskBu
             return DiskBudget(0, label, why)
     if drive is not None and (room := held + drive.free - keep_free) < cap:
         kept = f"{show_size(keep_free, decimal=True)} of the drive is kept free"
-        why = f"The drive is nearly full: {kept}" if drive.free <= keep_free else None
-        return DiskBudget(max(room, 0), f"{label}; less, since {kept}", why)
+        full = f"The drive is nearly full: {kept}" if drive.free <= keep_free else None
+        return DiskBudget(max(room, 0), f"{label}; less, since {kept}", full)
     return DiskBudget(cap, label)
 
 

@@ -18,6 +18,10 @@ class Layout(msgspec.Struct, frozen=True, array_like=True):
     slot_bytes: tuple[int, ...]  # One block's size in each shard.
 
     @property
+    def names(self) -> set[str]:
+        return set(self.model.split("\n"))
+
+    @property
     def block_bytes(self) -> int:
         return sum(self.slot_bytes)
 

@@ -12,6 +12,7 @@ from .units import DAY, NUMBER, parse_duration, parse_size
 Mode = Literal["off", "memory", "memory+nvme"]
 MODES: tuple[Mode, ...] = ("off", "memory", "memory+nvme")  # Strictest first.
 HOME_VARIABLE = "PENDRA_VLLM_HOME"
+FROM_FILE = "the settings file"
 MAX_VALUE_LENGTH = 4096
 _QUOTES = "\"'\u201c\u201d\u2018\u2019"
 
@@ -170,7 +171,7 @@ def resolve(variables: Mapping[str, str], file: Mapping[str, str]) -> Settings:
     values, origins = {}, {}
     for key, definition in DEFINITIONS.items():
         for origin, text in (
-            ("the settings file", file.get(key)),
+            (FROM_FILE, file.get(key)),
             (definition.variable, variables.get(definition.variable)),
         ):
             if text is not None:

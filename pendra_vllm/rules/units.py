@@ -55,11 +55,21 @@ def show_size(size: int | None, *, decimal: bool = False) -> str:
     return f"{size} B"
 
 
+def show_exact_size(size: int) -> str:
+    """The shortest spelling that reads back as this very size."""
+    spellings = [f"{size}B"]
+    for power, prefix in enumerate("KMGTP", 1):
+        for unit, base in ((f"{prefix}B", 1000), (f"{prefix}iB", 1024)):
+            spellings.append(f"{size / base**power:.6g}{unit}")
+    exact = (s for s in spellings if parse_size(s.lower()) == size and not s.startswith("0."))
+    return min(exact, key=len)
+
+
 def show_duration(seconds: float) -> str:
     for unit, length in (("h", 3600), ("m", 60)):
         if seconds % length == 0:
             return f"{seconds / length:.0f}{unit}"
-    return f"{seconds:g}s"
+    return f"{seconds:f}".rstrip("0").removesuffix(".") + "s"
 
 
 def round_up(size: int, step: int = PAGE) -> int:

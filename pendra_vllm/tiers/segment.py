@@ -6,8 +6,14 @@ import os
 import platform
 from collections.abc import Mapping, Sequence
 
+from ..rules.units import MIB, round_up
+
 _libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_void_p
 _MADV_POPULATE_WRITE = 23
+_MADV_COLLAPSE = 25
+_MAP_FIXED = 0x10
+_HUGE_PAGE = 2 * MIB
 _MPOL_PREFERRED = 1
 _SYS_MBIND = {"x86_64": 237, "aarch64": 235}.get(platform.machine())
 
@@ -50,15 +56,20 @@ class Segment:
         size = self.slot_bytes[shard]
         return self._views[shard][index * size : (index + 1) * size]
 
+    @property
+    def soon_faulted_in(self) -> bool:
+        """Worth waiting for: a read that came first would leave it in small pages."""
+        return not self.faulted_in and self.size <= 128 * MIB
+
     def resident_bytes(self) -> int:
         return self.size if self.faulted_in else sum(os.fstat(f).st_blocks * 512 for f in self.fds)
 
     def fault_in(self) -> None:
         """Slow, so for a thread. Where it fails, pages come at first touch instead."""
-        for memory in self._maps:
+        for fd, memory in zip(self.fds, self._maps, strict=False):
             if not self.closed:
+                _use_huge_pages(fd, len(memory))
                 _libc.madvise(*_span(memory), _MADV_POPULATE_WRITE)  # mmap's own holds the GIL.
-        self.faulted_in = True
 
     def punch(self) -> None:
         """Frees the pages without waiting for the workers to unmap them. For a thread."""
@@ -75,3 +86,18 @@ class Segment:
 def _span(memory: mmap.mmap) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     return ctypes.c_void_p(address), ctypes.c_size_t(len(memory))
+
+
+def _use_huge_pages(fd: int, size: int) -> None:
+    """Direct I/O is twice as fast on them. From Linux 6.1, even if `shmem_enabled` is `never`."""
+    with mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE) as room:  # For an aligned view.
+        start = round_up(_span(room)[0].value or 0, _HUGE_PAGE)
+        view = ctypes.c_void_p(start), ctypes.c_size_t(size)
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        if _libc.mmap(*view, access, flags, fd, ctypes.c_long(0)) != start:
+            return
+        _libc.madvise(*view, mmap.MADV_DONTDUMP)
+        for page in map(ctypes.c_void_p, range(start, start + size - _HUGE_PAGE + 1, _HUGE_PAGE)):
+            _libc.madvise(page, ctypes.c_size_t(1), _MADV_POPULATE_WRITE)  # It needs one page.
+            if _libc.madvise(page, ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE):
+                return

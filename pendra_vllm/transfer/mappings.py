@@ -23,7 +23,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 
 # Python's own mmap holds a descriptor for each mapping, and the GIL while it advises.
 _libc = ctypes.CDLL(None, use_errno=True)
-_SPAN = [ctypes.c_void_p, ctypes.c_size_t]
+_SPAN = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [*_SPAN, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = _SPAN

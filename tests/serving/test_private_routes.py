@@ -93,7 +93,7 @@ ROUTES = {
 @pytest.fixture(scope="module")
 def server(shared_host):
     env = {"VLLM_ENABLE_COHERE_API": "1"}
-    server = Server(shared_host, model("llama"), "--enable-scale-out", env=env)
+    server = Server(shared_host, model("qwen3"), "--enable-scale-out", env=env)
     server.post("/v1/chat/completions", {"model": "model"} | chat("Hi"))
     return server
 

@@ -40,7 +40,7 @@ def test_the_margin_is_the_larger_of_a_tenth_and_a_gib():
 
 
 def test_segments_are_from_64_mib_to_a_gib():
-    assert budgets.segment_bytes(0, 1) == 64 * MIB
+    assert budgets.segment_bytes(0, 1) == 32 * MIB
     assert budgets.segment_bytes(8192 * GIB, 8) == GIB
 
 

@@ -23,6 +23,7 @@ COMMON: dict[str, Any] = dict(
 )
 MODELS: dict[str, dict[str, Any]] = {
     "llama": dict(model_type="llama", head_dim=64),
+    "qwen3": dict(model_type="qwen3", head_dim=64),
     "wide": dict(
         model_type="llama",
         hidden_size=64,

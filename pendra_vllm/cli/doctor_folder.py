@@ -1,0 +1,99 @@
+"""The doctor's checks of the cache folder and its drive."""
+
+import mmap
+import os
+import stat
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from ..keeper import host
+from ..rules.units import MIB, show_size
+from ..tiers.folder import SUBFOLDER
+from .config import InEffect, chosen_sizes
+from .finding import Finding
+
+_IN_MEMORY = {"tmpfs", "ramfs"}
+_NETWORK = ("nfs", "cifs", "smb", "ceph", "lustre", "gpfs", "beegfs", "gluster", "9p", "fuse")
+_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/var/run/secrets/kubernetes.io")
+_MOVE = "Point cache_dir at a local NVMe drive: pendra-vllm config set cache_dir FOLDER"
+PROBE_READS, PROBE_READ_BYTES = 16, 8 * MIB
+SLOW_BYTES_PER_SECOND = 500 * 10**6
+
+
+def mount_of(folder: Path) -> tuple[str, str]:
+    """Its mount point and file system. Of two mounts on one point, the later shows."""
+    real = folder.resolve()
+    above = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    nearest = max(reversed(above), key=lambda m: len(m.mountpoint), default=None)
+    return (nearest.mountpoint, nearest.fstype) if nearest else ("/", "unknown")
+
+
+def judge_drive(point: str, kind: str, in_container: bool) -> Finding:
+    if kind in _IN_MEMORY:
+        return Finding("drive", "warn", f"{point} is {kind}: RAM, outside the RAM budget", _MOVE)
+    if kind == "overlay" or (in_container and point == "/"):
+        text = "the container's own layer, so copies go when the container does"
+        return Finding(
+            "drive", "warn", text, "Mount a volume at PENDRA_VLLM_HOME, or at cache_dir."
+        )
+    if kind.startswith(_NETWORK):
+        text = f"{point} is {kind}: over a network, loads are slow and copies leave this host"
+        return Finding("drive", "warn", text, _MOVE)
+    shared = "shared with the system" if point == "/" else "a drive or volume of its own"
+    return Finding("drive", "ok", f"{kind} at {point}, {shared}")
+
+
+def measure_reads(folder: Path) -> float:
+    """Bytes a second, read as the keeper reads. The file has no name, so nothing is left."""
+    fd = os.open(folder, os.O_TMPFILE | os.O_RDWR | os.O_DIRECT, 0o600)
+    try:
+        buffers = [mmap.mmap(-1, PROBE_READ_BYTES) for _ in range(PROBE_READS)]
+        offsets = range(0, PROBE_READS * PROBE_READ_BYTES, PROBE_READ_BYTES)
+        noise = os.urandom(PROBE_READ_BYTES)  # Some drives don't really store zeros.
+        for buffer, offset in zip(buffers, offsets, strict=True):
+            buffer.write(noise)
+            os.pwrite(fd, buffer, offset)
+        with ThreadPoolExecutor(8) as threads:
+            began = time.perf_counter()
+            size = sum(threads.map(lambda b, at: os.preadv(fd, [b], at), buffers, offsets))
+            return size / (time.perf_counter() - began)
+    finally:
+        os.close(fd)
+
+
+def check_folder(effect: InEffect) -> Iterator[Finding]:
+    folder = effect.home.cache_dir(effect.settings)
+    store = folder / SUBFOLDER
+    existing = host.nearest_existing(store)
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        fix = f"Make {existing} a folder that this user may write to, or change cache_dir."
+        yield Finding("cache folder", "fail", f"{folder} can't be written to", fix)
+        return
+    if existing == store and stat.S_IMODE(store.stat().st_mode) & 0o077:
+        yield Finding("cache folder", "warn", f"others may enter {store}", f"chmod 700 {store}")
+    else:
+        yield Finding("cache folder", "ok", str(folder))
+    yield judge_drive(*mount_of(existing), any(map(os.path.exists, _CONTAINER_MARKS)))
+
+    cap, words = chosen_sizes(effect)["disk_cap"]
+    if not cap:
+        yield Finding(
+            "disk cap", "warn", words, "Free some space, set disk_cap, or move cache_dir."
+        )
+        return
+    yield Finding("disk cap", "ok", words)
+    try:
+        speed = measure_reads(existing)
+    except OSError as error:
+        text = f"can't be measured with direct I/O: {error.strerror}"
+        yield Finding("read speed", "warn", text, _MOVE)
+        return
+    text = f"{show_size(int(speed), decimal=True)}/s"
+    if speed < SLOW_BYTES_PER_SECOND:
+        yield Finding("read speed", "warn", f"{text}; a GPU may compute faster than that", _MOVE)
+    else:
+        yield Finding("read speed", "ok", text)
