@@ -128,6 +128,8 @@ def get_setting(key: str, as_json: Json = False) -> None:
 @config_app.command("set", context_settings={"ignore_unknown_options": True})
 def set_setting(key: str, value: list[str], as_json: Json = False) -> None:
     """Write a setting to the file. Running engines obey at once."""
+    if options := [word for word in value if word.startswith("--")]:
+        _fail(f"No such option: {options[0]}", 2)
     _change(key, " ".join(value).removeprefix("= "), as_json)  # `set disk_cap = 250 GB` works.
 
 

@@ -1,6 +1,7 @@
 """`pendra-vllm config`: the settings in effect, and changes to the file."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def show_value(key: str, value: object) -> str:
     """In a form that reads back as the same value."""
     match value:
         case Share():
-            return f"{value.percent:g}%"
+            return f"{value.percent:f}".rstrip("0").removesuffix(".") + "%"
         case int() | float() if key == "ttl":
             return show_duration(value)
         case 0 if key == "ram":
@@ -129,32 +130,55 @@ def change(home: Home, name: str, text: str | None) -> str:
     key = rules.key_named(name) if text is not None else _key_to_unset(home, name)
     before = _readable_settings(home)
     if text is not None:
-        value = rules.parse_value(key, text)
-        text = show_value(key, value.absolute() if isinstance(value, Path) else value)
-        variable = DEFINITIONS[key].variable
-        own = {key: "this shell"} if variable in own_variables() else {}
-        if holder := (in_effect(home).holders if before else own).get(key):
-            raise SettingsError(
-                f"{key} is held by {variable} in the environment of {holder}, which beats the "
-                "settings file. Change or unset that variable instead."
-            )
+        text = _checked_text(home, key, text, file_is_readable=before is not None)
     home.write_setting(key, text)
-    after = home.settings({})
-    if not control.reload(home) and before is not None:
+    try:
+        after = home.settings({})
+    except SettingsError as error:
+        raise SettingsError(f"Saved, but not in effect until this is mended: {error}") from error
+    if not control.reload(home):
         _leave_folder(home, before, after)
     if key not in DEFINITIONS:
         return f"{key} is no longer in the settings file."
-    note = " It applies from each engine's next start." if key == "density" else ""
-    return f"{key} = {show_value(key, getattr(after, key))}.{note}"
+    now = in_effect(home).settings
+    message = f"{key} = {show_value(key, getattr(now, key))}."
+    if key == "density":
+        return f"{message} It applies from each engine's next start."
+    if before is not None and _has_moved(home, before, after):
+        return f"{message} The copies in {home.cache_dir(before)} are erased."
+    return message
 
 
-def _leave_folder(home: Home, before: Settings, after: Settings) -> None:
+def _checked_text(home: Home, key: str, text: str, file_is_readable: bool) -> str:
+    value, variable = rules.parse_value(key, text), DEFINITIONS[key].variable
+    own = {key: "this shell"} if variable in own_variables() else {}
+    if holder := (in_effect(home).holders if file_is_readable else own).get(key):
+        raise SettingsError(
+            f"{key} is held by {variable} in the environment of {holder}, which beats the "
+            "settings file. Change or unset that variable instead."
+        )
+    if isinstance(value, Path):
+        existing = host.nearest_existing(value := value.absolute())
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            raise SettingsError(
+                f"{key} takes a folder that can be written to; {existing} isn't one."
+            )
+    rules.parse_value(key, text := show_value(key, value))
+    return text
+
+
+def _has_moved(home: Home, before: Settings, after: Settings) -> bool:
+    return os.path.realpath(home.cache_dir(before)) != os.path.realpath(home.cache_dir(after))
+
+
+def _leave_folder(home: Home, before: Settings | None, after: Settings) -> None:
     """What a keeper would do, had one been running."""
     here = home.settings(own_variables())
-    held = here.origins.get("cache_dir") == DEFINITIONS["cache_dir"].variable
-    left_disk = before.mode == "memory+nvme" != here.mode
-    if left_disk or (before.cache_dir != after.cache_dir and not held):
-        control.erase_folder(home.cache_dir(here if held else before), p.Clear())
+    used_disk = before is None or before.mode == "memory+nvme"
+    if used_disk and "memory+nvme" not in (after.mode, here.mode):
+        control.erase_folder(home.cache_dir(here), p.Clear())
+    if before is not None and _has_moved(home, before, after):
+        control.erase_folder(home.cache_dir(before), p.Clear())
 
 
 def _key_to_unset(home: Home, name: str) -> str:

@@ -59,7 +59,7 @@ def show(home: Home, as_json: bool) -> None:
         return
     out = console()
     if status["keeper_pid"] is None:
-        out.print(f"Mode {status['mode']}. No keeper is running; the next engine starts one.")
+        out.print(f"Mode {status['mode']}. No keeper is running.")
     else:
         since = datetime.fromtimestamp(status["since"]).strftime("%Y-%m-%d %H:%M:%S")
         out.print(f"Mode {status['mode']}. Keeper pid {status['keeper_pid']}, up since {since}.")

@@ -12,7 +12,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     KVConnectorRole,
 )
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
     OffloadingConnectorMetadata,
 )
@@ -149,9 +152,12 @@ class PendraConnector(OffloadingConnector):
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
-        loaded = self._tenant.requests.by_id[request.request_id].loaded
-        sources = {CacheHitSource.HOST: loaded["ram"], CacheHitSource.DISK: loaded["disk"]}
-        return {source: tokens for source, tokens in sources.items() if tokens}
+        return self._tenant.counts.admitted(self._tenant.requests.by_id[request.request_id])
+
+    def get_kv_connector_stats(self) -> KVConnectorStats | None:
+        if self.connector_scheduler is not None and (core := self._tenant.core()):
+            self._tenant.counts.correct(core.scheduler.connector_prefix_cache_stats)
+        return super().get_kv_connector_stats()
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
         tenant = self._tenant
@@ -186,4 +192,4 @@ class PendraConnector(OffloadingConnector):
         super().reset_cache()
         if tenant.manager.paused:
             erase()
-        return erased
+        return erased or tenant.pausing  # vLLM would leave a failed pause half done.

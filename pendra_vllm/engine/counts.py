@@ -1,8 +1,11 @@
 """One engine's counts, for vLLM's `/metrics` and for the keeper's status."""
 
 import time
+from collections import Counter
 
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import OffloadingConnectorStats
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.metrics.stats import PrefixCacheStats
 
 from ..keeper.protocol import TierStatus
 from .requests import Tracked
@@ -10,10 +13,16 @@ from .requests import Tracked
 TIERS = ("gpu", "ram", "disk")
 
 
+def _sources(tracked: Tracked) -> dict[CacheHitSource, int]:
+    tiers = {CacheHitSource.HOST: "ram", CacheHitSource.DISK: "disk"}
+    return {source: tracked.loaded[tier] for source, tier in tiers.items() if tracked.loaded[tier]}
+
+
 class Counts:
     def __init__(self, block_tokens: int) -> None:
         self.tiers = {tier: TierStatus(reused_tokens=0, lookups=0, hits=0) for tier in TIERS}
         self._block_tokens = block_tokens
+        self._corrections: Counter[CacheHitSource] = Counter()
         self._stats: OffloadingConnectorStats | None = None
 
     def _pending(self) -> OffloadingConnectorStats:
@@ -32,7 +41,23 @@ class Counts:
     def skipped(self, blocks: int, cause: str) -> None:
         self._pending().increase_counter("pendra_kv_skipped_stores", blocks, ("ram", cause))
 
+    def admitted(self, tracked: Tracked) -> dict[CacheHitSource, int]:
+        """vLLM counts a load as it begins. We take that back until it has succeeded."""
+        tracked.counted_by_vllm = True
+        self._corrections.subtract(sources := _sources(tracked))
+        return sources
+
+    def correct(self, stats: PrefixCacheStats | None) -> None:
+        """Call just before vLLM sends `stats` to its counters."""
+        while stats is not None and self._corrections:
+            source, tokens = self._corrections.popitem()
+            stats.hits += tokens
+            stats.hits_by_source[source] = stats.hits_by_source.get(source, 0) + tokens
+
     def load_ended(self, tracked: Tracked, success: bool) -> None:
+        if success and tracked.counted_by_vllm:
+            self._corrections.update(_sources(tracked))
+        tracked.counted_by_vllm = False
         if success:
             seconds = time.monotonic() - tracked.load_began
             tier = "disk" if tracked.loaded["disk"] else "ram"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.platforms import current_platform
+from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 _FLAG = "--kv-cache-dtype"
@@ -15,7 +16,7 @@ _NO_FP8_DRAFTS = ("extract_hidden_states", "dspark")
 
 
 class Choice(NamedTuple):
-    asked: str
+    asked: str | None  # None if a flag overrides the setting.
     use_fp8: bool
     note: str | None  # Why the setting doesn't apply.
 
@@ -24,7 +25,7 @@ def choose_density(asked: str, args: Any, model: ModelConfig) -> Choice:
     """`args` are vLLM's `EngineArgs`."""
     typed = any(word.replace("_", "-").split("=")[0] == _FLAG for word in sys.argv)
     if typed or args.kv_cache_dtype != "auto":
-        return Choice(asked, False, f"{_FLAG} {args.kv_cache_dtype} wins over the setting")
+        return Choice(None, False, f"{_FLAG} {args.kv_cache_dtype} wins over the setting")
     if asked != "compact":
         return Choice(asked, False, None)
     obstacle = _obstacle(args, model)
@@ -33,6 +34,8 @@ def choose_density(asked: str, args: Any, model: ModelConfig) -> Choice:
 
 def _obstacle(args: Any, model: ModelConfig) -> str | None:
     kind = model.hf_config.model_type
+    if (stored := resolve_kv_cache_dtype_string("auto", model)) != "auto":
+        return f"the checkpoint asks for {stored} KV"
     if model.is_attention_free:
         return "this model has no attention layers"
     if kind.startswith(_NO_FP8_MODELS):

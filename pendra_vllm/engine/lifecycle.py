@@ -31,11 +31,47 @@ def _tenant_of(core: Any) -> Tenant | None:
     return _tenants.get(transfer.engine_id) if transfer and hasattr(core, "scheduler") else None
 
 
+def _own_model(core: Any) -> Any:
+    """The model, if it lives in this process."""
+    worker = getattr(core and core.model_executor, "driver_worker", None)
+    return worker.get_model() if worker is not None else None
+
+
+def _watch_model(kind: type) -> None:
+    """Trainers that share our process load weights past the engine core."""
+    if hasattr(kind, "load_weights"):
+
+        @wrap(kind, "load_weights")
+        def load_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+            for tenant in list(_tenants.values()):
+                if _own_model(tenant.core()) is model:
+                    tenant.weights_may_have_changed("new weights were loaded into the model")
+            return original(model, *args, **kwargs)
+
+
 def watch(config: VllmConfig, tenant: Tenant) -> None:
     from vllm.v1.engine.core import EngineCore
 
     assert config.kv_transfer_config is not None
     _tenants[str(config.kv_transfer_config.engine_id)] = tenant
+
+    @wrap(EngineCore, "_set_kv_connector_handshake_metadata")
+    def meet_core(original: Any, core: Any) -> None:
+        if tenant := _tenant_of(core):
+            tenant.core = weakref.ref(core)
+            if model := _own_model(core):
+                _watch_model(type(model))
+        original(core)
+
+    @wrap(EngineCore, "_finish_pause")
+    def finish_pause(original: Any, core: Any, *args: Any, **kwargs: Any) -> Any:
+        if (tenant := _tenant_of(core)) is None:
+            return original(core, *args, **kwargs)
+        tenant.pausing = True
+        try:
+            return original(core, *args, **kwargs)
+        finally:
+            tenant.pausing = False
 
     @wrap(EngineCore, "collective_rpc")
     def call_workers(original: Any, core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:

@@ -82,7 +82,7 @@ class Loads:
                 grants = {first: r for first, r in replies.items() if isinstance(r, p.Granted)}
                 if p.Refused(p.DAMAGED) in replies.values():
                     link.tell(p.Distrust(order.keys))
-                if len(grants) < len(replies) or not self._copy(blocks, grants, mark):
+                if len(grants) < len(replies) or not self._copy(link, blocks, grants, mark):
                     return False
                 for answer in answered:
                     link.tell(p.Release(asked.pop(answer)[0]))
@@ -91,14 +91,17 @@ class Loads:
             for lease, _ in asked.values():
                 link.tell(p.Release(lease))
 
-    def _copy(self, blocks: DeviceBlocks, grants: dict[int, p.Granted], mark: Transfer) -> bool:
+    def _copy(
+        self, link: Link, blocks: DeviceBlocks, grants: dict[int, p.Granted], mark: Transfer
+    ) -> bool:
         holds = {
             first: hold
             for first, grant in grants.items()
             if (hold := self._mappings.hold(grant.segments, grant.indexes))
         }
         try:
-            if not holds or len(holds) < len(grants):
+            # Over a lost link, the slots are no longer ours.
+            if not holds or len(holds) < len(grants) or link.lost.is_set():
                 return not grants
             pieces = join([blocks.pieces(first, hold.slots) for first, hold in holds.items()])
             pinned = all(hold.pinned for hold in holds.values())

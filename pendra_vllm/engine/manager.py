@@ -76,7 +76,7 @@ class PendraManager(OffloadingManager):
         return sum(tokens // size for size in self._block_tokens.values())
 
     def _is_private(self, tracked: Tracked) -> bool:
-        return tracked.private or self.unsavable
+        return tracked.private or not tracked.cleared_for_disk or self.unsavable
 
     def _usable_link(self, tracked: Tracked) -> Link | None:
         return None if self.paused or self._requests.is_spoiled(tracked) else self._client.link
@@ -87,7 +87,9 @@ class PendraManager(OffloadingManager):
         tracked.question, tracked.found, tracked.tiers = None, None, {}
         if link := self._usable_link(tracked):
             keys = self._keys(tracked, tracked.request.num_tokens, self.has_partial_tails)
-            tracked.question = keys, link.ask(p.Lookup(keys, self._is_private(tracked)))[1]
+            answer = link.ask(p.Lookup(keys, tracked.private or self.unsavable))[1]
+            tracked.question = keys, answer
+            answer.add_done_callback(lambda _: tracked.learn_privacy(answer.result()))
 
     def has_answer(self, tracked: Tracked) -> bool:
         """Call before vLLM looks a request's keys up. If not, the request waits a step."""
@@ -96,17 +98,19 @@ class PendraManager(OffloadingManager):
         tracked.waiting_since = tracked.waiting_since or now
         if tracked.awaited_store in self._storing and _is_patient(tracked):
             return False
-        if tracked.awaited_store or now - tracked.asked_at > FRESH_SECONDS:
+        # An answer that the request has already waited for is used however old: it is its turn.
+        stale = now - tracked.asked_at > FRESH_SECONDS and (first_try or not tracked.question)
+        if asks_again := bool(tracked.awaited_store or stale):
             self._ask(tracked)
-            first_try = True
         if tracked.question is not None:
             keys, answer = tracked.question
-            if first_try:
+            if first_try or asks_again:
                 wait([answer], BLOCKING_SECONDS)
             if not answer.done() and self._client.link and now - tracked.asked_at < GIVE_UP_SECONDS:
                 return False
             tracked.question = None
             if answer.done() and isinstance(found := answer.result(), p.Found):
+                tracked.learn_privacy(found)
                 tracked.found = found
                 tracked.tiers = dict(zip(keys, found.tiers, strict=True))
         if self._usable_link(tracked) is None:
@@ -222,6 +226,8 @@ class PendraManager(OffloadingManager):
         """vLLM forgets the jobs in flight, so they never reach `on_step_end`."""
         self._storing.clear()
         for tracked in list(self._requests.by_id.values()):
+            if tracked.load_began:
+                self._counts.load_ended(tracked, success=False)
             tracked.stores, tracked.load_began, tracked.question = 0, 0.0, None
             self.forget_answer(tracked)
             self._retire(tracked)

@@ -2,17 +2,21 @@
 
 import argparse
 import contextlib
+import copy
+import functools
 import sys
 from types import SimpleNamespace
 from typing import Any
 
-from .setup import NAMES, check_version, prepare_engine
+from .setup import NAMES, check_version, prepare_engine, withdraw_unless_prefixes_hold
 from .wraps import wrap
 
 _HELP = "Keep KV cache in host RAM and on NVMe. `pendra-vllm config` lists its settings."
 
 
 def _asked_for(transfer: Any) -> bool:
+    if isinstance(transfer, dict):
+        transfer = SimpleNamespace(**transfer)
     extra = getattr(transfer, "kv_connector_extra_config", None) or {}
     children = [child.get("kv_connector") for child in extra.get("connectors", ())]
     return any(name in NAMES for name in (getattr(transfer, "kv_connector", None), *children))
@@ -62,12 +66,23 @@ def _add_flag() -> None:
 
     @wrap(EngineArgs, "create_model_config")
     def prepare(original: Any, args: Any) -> Any:
-        transfer = args.kv_transfer_config
-        if not _asked_for(SimpleNamespace(**transfer) if isinstance(transfer, dict) else transfer):
+        if not _asked_for(args.kv_transfer_config):
             return original(args)
         check_version()
         prepare_engine(args, model := original(args))
         return model
+
+    @wrap(EngineArgs, "create_engine_config")
+    def finish(original: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        if not _asked_for(args.kv_transfer_config):
+            return original(args, *rest, **options)
+        by_default = None
+        if args.enable_prefix_caching is False:
+            plain = copy.deepcopy(args)
+            plain.enable_prefix_caching = plain.kv_transfer_config = None
+            by_default = functools.partial(original, plain, *rest, **options)
+        withdraw_unless_prefixes_hold(config := original(args, *rest, **options), by_default)
+        return config
 
 
 def _register_connector() -> None:

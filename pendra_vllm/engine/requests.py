@@ -10,7 +10,7 @@ from vllm.v1.request import Request
 
 from ..keeper.home import Home
 from ..keeper.link import Answer
-from ..keeper.protocol import Found
+from ..keeper.protocol import Found, Reply
 from ..rules.keys import salt_digest
 from ..rules.privacy import carries_marker, salt_is_private
 from .adapters import Adapters
@@ -27,6 +27,7 @@ class Tracked:
     epoch: str | None
     adapter: str | None
     chain: int = field(default_factory=lambda: secrets.randbits(62))
+    cleared_for_disk: bool = False
     # The lookup.
     question: tuple[list[bytes], Answer] | None = None
     asked_at: float = float("-inf")
@@ -38,14 +39,22 @@ class Tracked:
     pool_tokens: int = 0
     load_began: float = 0.0
     loaded: Counter[str] = field(default_factory=Counter)
+    counted_by_vllm: bool = False
     reused_tokens: int | None = None  # Known once it first runs.
     stores: int = 0
     finished: bool = False
+
+    def learn_privacy(self, answer: Reply) -> None:
+        """The keeper holds the live settings. What they once made private stays so."""
+        if isinstance(answer, Found):
+            self.private |= answer.private
+            self.cleared_for_disk = True
 
 
 class Requests:
     def __init__(self, config: VllmConfig, home: Home) -> None:
         self.by_id: dict[str, Tracked] = {}
+        self._run = secrets.token_hex(16)
         self.adapters = Adapters(config, home)
         self.epoch: str | None = None  # Set once the weights may have changed in place.
 
@@ -75,9 +84,11 @@ class Requests:
         self.by_id[request.request_id] = Tracked(
             request, private or never_again, salt_digest(request.cache_salt), self.epoch, digest
         )
-        if self.epoch or digest:
+        # Past our front end, nothing keeps a client's media ids to this run.
+        run = self._run if request.mm_features and VERDICT not in extra else None
+        if scope := [part for part in (self.epoch, digest, run) if part]:
             # Through the salt, so that vLLM's pool can't hand us older blocks to store either.
-            request.cache_salt = f"{request.cache_salt or ''}/{self.epoch or ''}/{digest or ''}"
+            request.cache_salt = "/".join([request.cache_salt or "", *scope])
             request.block_hashes.clear()
             request.update_block_hashes()
 

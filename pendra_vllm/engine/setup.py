@@ -1,5 +1,6 @@
 """Completes an engine's arguments once our connector is asked for, and refuses conflicts."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import vllm
@@ -9,12 +10,13 @@ from .. import SUPPORTED_VLLM
 from ..keeper.home import Home, own_variables
 
 if TYPE_CHECKING:
-    from vllm.config import KVTransferConfig, ModelConfig
+    from vllm.config import KVTransferConfig, ModelConfig, VllmConfig
 
 logger = init_logger("vllm.pendra")
 
 NAMES = ("pendra", "PendraConnector")  # Under MultiConnector, vLLM looks up the class's name.
 DENSITY = "pendra_density"  # Carries the choice made here to the engine core.
+_STAYS_OUT = "Pendra has nothing to offload, and stays out of the way: %s."
 _OURS = {"spec_name": "PendraSpec", "offload_prompt_only": False}
 _ALLOWED = {*_OURS, "access_mode", DENSITY}
 
@@ -61,6 +63,7 @@ def prepare_engine(args: Any, model: "ModelConfig") -> None:
 
     from .density import Choice, choose_density
     from .guard import guard_front_end
+    from .media import scope_media_ids
 
     if args.kv_offloading_size is not None:
         raise ValueError(
@@ -75,10 +78,16 @@ def prepare_engine(args: Any, model: "ModelConfig") -> None:
             f"--kv-transfer-config: pendra can't run under {transfer.kv_connector}, "
             "since it couldn't keep private requests from the other connectors."
         )
+    sharded = args.tensor_parallel_size * args.pipeline_parallel_size > 1
+    if sharded and args.distributed_executor_backend == "external_launcher":
+        raise ValueError(
+            "--distributed-executor-backend external_launcher gives each rank a scheduler of its "
+            "own, and their hits could differ. Use another backend with the pendra connector."
+        )
     complete_transfer_config(transfer)
     settings = Home.from_environ().settings(own_variables())
     if why := _nothing_to_offload(model):
-        logger.info("Pendra has nothing to offload, and stays out of the way: %s.", why)
+        logger.info(_STAYS_OUT, why)
         args.kv_transfer_config = None
         return
     extra = transfer.kv_connector_extra_config
@@ -91,3 +100,23 @@ def prepare_engine(args: Any, model: "ModelConfig") -> None:
     # With any other connector, a client's token ids may replace the rendered chat.
     online_renderer._OFFLOAD_ONLY_CONNECTORS |= set(NAMES)
     guard_front_end()
+    scope_media_ids()
+
+
+def withdraw_unless_prefixes_hold(
+    config: "VllmConfig", by_default: Callable[[], "VllmConfig"] | None
+) -> None:
+    """vLLM turns its prefix cache off where reuse is wrong, yet still takes a connector's hits.
+
+    `by_default` is given if the user turned it off, and builds the config as if they hadn't.
+    """
+    if config.kv_transfer_config is None or config.cache_config.enable_prefix_caching:
+        return
+    if config.model_config.is_hybrid or config.model_config.is_attention_free:
+        why = "a model with recurrent state can be cached only with --enable-prefix-caching"
+    elif by_default is None or not by_default().cache_config.enable_prefix_caching:
+        why = "vLLM reuses no prefixes for this model"
+    else:
+        return
+    logger.info(_STAYS_OUT, why)
+    config.kv_transfer_config = None

@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections.abc import Collection
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ from .jobs import StoreOrder
 STEP_BYTES = 32 * MIB  # So that a store larger than the RAM tier can stream through it.
 # Only for blocks that are overwritten in the very step that offers them.
 FENCE_PATIENCE_SECONDS = 0.02
+PINNING_PATIENCE_SECONDS = 1.0
 
 
 @dataclass(eq=False)
@@ -30,6 +32,9 @@ class _Job:
     copying: int = 0
     commits: list[Answer] = field(default_factory=list)
     size: int = 0
+
+    def is_young(self) -> bool:
+        return time.monotonic() - self.asked_at < PINNING_PATIENCE_SECONDS
 
 
 @dataclass
@@ -63,7 +68,7 @@ class Stores:
         else:
             self._unplaced.append(job_id)
 
-    def start_copies(self) -> None:
+    def start_copies(self, urgent: Collection[_Job] = ()) -> None:
         """One batch for all that has both its blocks and its slots."""
         parts: list[_Part] = []
         pieces: list[Pieces] = []
@@ -71,10 +76,18 @@ class Stores:
             if job.blocks is None:
                 continue
             for answer in [answer for answer in job.asked if answer.done()]:
-                (lease, first), reply = job.asked.pop(answer), answer.result()
-                if not isinstance(reply, p.Granted):
+                reply, hold = answer.result(), None
+                if isinstance(reply, p.Granted):
+                    hold = self._mappings.hold(reply.segments, reply.indexes)
+                # A copy to pageable memory blocks this thread, so it waits for the pinning.
+                early = hold and not hold.prepared and job not in urgent and job.is_young()
+                if hold and (early or job.link.lost.is_set()):  # Lost, its slots aren't ours.
+                    self._mappings.let_go(hold)
+                    hold = None
+                if early:
                     continue
-                if (hold := self._mappings.hold(reply.segments, reply.indexes)) is None:
+                lease, first = job.asked.pop(answer)
+                if hold is None:
                     job.link.tell(p.Release(lease))
                     continue
                 _blank_padding(job.blocks, first, hold, job.slot_bytes)
@@ -93,7 +106,7 @@ class Stores:
             patience = job.asked_at + FENCE_PATIENCE_SECONDS - time.monotonic()
             if patience > 0 and not job.link.stalled:
                 wait(job.asked, patience)
-        self.start_copies()
+        self.start_copies(urgent=jobs)
         for job in jobs:
             self._drop_unplaced(job)
         return [t for t, parts in self._transfers.items() if any(x.job in jobs for x in parts)]

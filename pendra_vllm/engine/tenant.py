@@ -3,7 +3,8 @@
 import os
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 from vllm.config import VllmConfig
@@ -27,6 +28,7 @@ from .setup import DENSITY
 logger = init_logger("vllm.pendra")
 
 START_PATIENCE_SECONDS = 3.0  # Remembered digests take milliseconds, and a keeper under a second.
+ERASE_SECONDS = 30.0
 REPORT_SECONDS = 0.25
 
 
@@ -37,6 +39,8 @@ class Tenant:
         self.home = Home.from_environ()
         self.identity: Identity | None = None
         self.weight_bytes = 0  # As on disk, which is near what a sleep moves into RAM.
+        self.core: Callable[[], Any] = lambda: None  # vLLM's EngineCore, weakly.
+        self.pausing = False
         self.pool: BlockPool | None = None
         self.client = KeeperClient(self.home, own_variables(), "scheduler", offloading.engine_id)
         self.requests = Requests(config, self.home)
@@ -119,7 +123,9 @@ class Tenant:
         in_use = max(len(pool.cached_block_hash_to_block), blocks - pool.get_num_free_blocks())
         gpu = self.counts.tiers["gpu"]
         gpu.held_bytes, gpu.limit_bytes = min(in_use, blocks) * block, blocks * block
-        density = "compact" if self._offloading.model.dtype.startswith("fp8") else "standard"
+        density = (
+            "compact" if self._offloading.model.dtype.startswith(("fp8", "nvfp4")) else "standard"
+        )
         asked, _, note = self._offloading.extra_config.get(DENSITY, ("standard", False, None))
         index = self._offloading.parallel.data_parallel_index
         report = p.Report(index, self.counts.tiers, density, asked, note, self._unified_memory)
@@ -130,10 +136,10 @@ class Tenant:
     def erase_copies(self) -> bool:
         """This namespace's, from both tiers. If that fails, this engine stops finding them."""
         try:
-            self._identified.wait()
+            self._identified.wait(ERASE_SECONDS)
             if self.identity is None or (link := self.client.link) is None:
-                raise KeeperError("there is no keeper")
-            link.call(p.Clear(namespace=self.identity.layout.namespace), p.Cleared, timeout=30)
+                raise KeeperError("it has no keeper yet")
+            link.call(p.Clear(namespace=self.identity.layout.namespace), p.Cleared, ERASE_SECONDS)
         except KeeperError as error:
             self.weights_may_have_changed(f"its copies can't be erased: {error}")
             return False

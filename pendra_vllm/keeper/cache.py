@@ -62,7 +62,8 @@ class Cache:
                 for key, copy in zip(keys, map(copies.get, keys), strict=True)
             ]
         )
-        peer.reply(id, Found(tiers, uses_ram, disk is not None and disk.limit > 0))
+        private = not may_use_disk(peer.policy, request.private)
+        peer.reply(id, Found(tiers, uses_ram, disk is not None and disk.limit > 0, private))
         if uses_ram:
             self.ram.touch(shelf, keys)
         if disk is not None:

@@ -1,6 +1,7 @@
 """Keeps the tiers in step with the settings, and with the host's memory and drive."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ from ..rules import budgets
 from ..rules.budgets import Capacity, DiskBudget, RamBudget
 from ..rules.keys import Layout
 from ..rules.privacy import Policy, policy_for
-from ..rules.settings import Settings, SettingsError, resolve
+from ..rules.settings import DEFINITIONS, Settings, SettingsError, resolve
 from ..tiers.disk import DiskTier
 from ..tiers.folder import SUBFOLDER, Folder
 from ..tiers.shelf import Shelf
@@ -21,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 IDLE_SECONDS = 2.0  # Before a shelf's spare segments go back.
 CHORES_SECONDS = 1.0
+STEADY_SECONDS = 0.15
+EMPTY_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Governor:
         self._cache = cache
         self._host = host
         self._file = self._last_read = host.read_settings_file()
+        self._read_since = cache.clock()
+        self._look_for_folder = True
         self._ram_budget = RamBudget()
         self._chores_at = float("-inf")
         self._checking_drive = False
@@ -74,7 +79,8 @@ class Governor:
         peer.policy = self._policy_for(variables)
         if first and self.self_started:
             self.host_variables, self._configured = dict(variables), True
-            self.settings = resolve(variables, self._file)
+            self.settings, self._look_for_folder = resolve(variables, self._file), True
+            self._size_disk(self._host.read_drive(self.cache_dir))
         self._govern()
 
     def attached(self, peer: Peer, layout: Layout, starting: bool) -> None:
@@ -93,11 +99,17 @@ class Governor:
             self.settings_problem = str(error)
             return
         self.settings_problem = None
-        # An editor's save passes through an empty file, which would read as the defaults.
-        steady, self._last_read = at_once or file == self._last_read, file
-        if file == self._file or not steady:
+        now = self._cache.clock()
+        if file != self._last_read:
+            self._last_read, self._read_since = file, now
+        # An editor's save passes through a short or empty file, which would read as the defaults.
+        steady = now - self._read_since >= (STEADY_SECONDS if file else EMPTY_SECONDS)
+        if file == self._file or not (steady or at_once):
             return
-        self._file, before = file, self.default_policy.mode
+        if self.self_started and not self._cache.engines:  # Their engine has gone.
+            for key in {key for key, _ in file.items() ^ self._file.items()}:
+                self.host_variables.pop(DEFINITIONS[key].variable, None)
+        self._file, before, self._look_for_folder = file, self.default_policy.mode, True
         self.settings = resolve(self.host_variables, file)
         if self._folder_has_moved():  # Left behind, its copies would never expire.
             self._cache.erase_disk(lambda *_: True, "moved")
@@ -195,9 +207,12 @@ class Governor:
 
     def _folder_has_moved(self) -> bool:
         disk = self._cache.disk
-        return disk is not None and disk.folder.root.parent != self.cache_dir
+        if disk is None or (held := disk.folder.root.parent) == self.cache_dir:
+            return False
+        return os.path.realpath(held) != os.path.realpath(self.cache_dir)
 
     def _close_disk(self, disk: DiskTier) -> None:
+        logger.info("Leaving %s, with %d bytes in it.", disk.folder.root, disk.held)
         self._cache.saver.cancel(lambda _: True)
         self._cache.saver.disk = None
         self.retiring.append(disk)
@@ -210,12 +225,16 @@ class Governor:
                 self.retiring.remove(disk)
         if cache.disk is not None and self._folder_has_moved():
             self._close_disk(cache.disk)
-        if cache.disk is None and self._configured:
+        as_service = not self.self_started and self.default_policy.mode == "memory+nvme"
+        wanted = as_service or bool(self._disk_users())
+        if cache.disk is None and self._configured and (wanted or self._look_for_folder):
             self._size_disk(self._host.read_drive(self.cache_dir))
-            wanted = self._disk_users() or (
-                not self.self_started and self.default_policy.mode == "memory+nvme"
-            )
-            self.open_disk(create=bool(wanted) and self.disk_budget.limit > 0)
+            self.open_disk(create=wanted and self.disk_budget.limit > 0)
+            self._look_for_folder = self.folder_problem is not None
+        elif (idle := cache.disk) and not (wanted or idle.held or idle.in_flux or idle.busy):
+            self._close_disk(idle)  # With nothing to expire, another keeper may have it.
+        if cache.disk is not None and self._configured:
+            cache.disk.shrink()
         due = now - self._chores_at >= CHORES_SECONDS
         if cache.disk is not None and due and not self._checking_drive:
             self._chores_at, self._checking_drive = now, True
@@ -243,4 +262,3 @@ class Governor:
         self._cache.saver.budget.daily = budgets.daily_writes(self.settings, drive)
         if disk is not None and self._configured:
             disk.limit = self.disk_budget.limit
-            disk.shrink()

@@ -40,6 +40,10 @@ def write_atomically(path: Path, text: str) -> None:
     temporary = path.with_name(f".{path.name}.{host_id()}.new")
     with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(text.encode())
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            old = path.stat()  # So that a change made as root doesn't lock its owner out.
+            os.fchmod(file.fileno(), old.st_mode & 0o777)
+            os.fchown(file.fileno(), old.st_uid, old.st_gid)
         file.flush()
         os.fsync(file.fileno())
     temporary.replace(path)

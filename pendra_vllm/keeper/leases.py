@@ -54,6 +54,7 @@ class Leases:
             raise ProtocolError("a lease needs an attached worker and an id of its own")
         if len(set(request.keys)) != len(request.keys):
             raise ProtocolError("a lease names a key twice")
+        request.private = not may_use_disk(peer.policy, request.private)  # No switch undoes that.
         lease = Lease(peer, id, request, peer.shelf, peer.shard, self._clock() + WAIT_SECONDS)
         self.held[peer, id] = lease
         self.waiting[lease] = None
@@ -191,6 +192,7 @@ class Leases:
                 for copy in span:
                     copy.filling |= bit
                 lease.reading.append(run)
+                lease.deadline = self._clock() + WAIT_SECONDS  # The drive gets its full time.
                 slots = [copy.view(lease.shard) for copy in span]
                 disk.read(run, lease.shard, first, slots, partial(self._read, lease, run, span))
 

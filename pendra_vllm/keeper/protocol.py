@@ -131,7 +131,7 @@ class Report(Message):
     index: int
     tiers: dict[str, TierStatus]
     density: str
-    density_asked: str  # The setting, as it was at the engine's start.
+    density_asked: str | None  # The setting at the engine's start, unless a flag overrode it.
     density_note: str | None
     unified_memory: bool
 
@@ -190,6 +190,7 @@ class Found(Message):
     tiers: bytes  # A `Tier` for each key.
     ram_asked: bool
     disk_asked: bool
+    private: bool  # The request is kept off the disk, to its end, whatever changes meanwhile.
 
 
 class Granted(Message):

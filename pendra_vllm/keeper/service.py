@@ -71,7 +71,8 @@ class Service:
             case p.Reload():
                 self.governor.follow_file(at_once=True)
                 self.tick()
-                peer.reply(id, p.Done())
+                problem = self.governor.settings_problem
+                peer.reply(id, p.Refused(f"the keeper ignores {problem}") if problem else p.Done())
             case p.Unmapped():
                 cache.sharing.unmapped(peer, message.segment)
             case p.Distrust():
@@ -81,6 +82,7 @@ class Service:
             case p.Clear():
                 self._clear(peer, id, message)
             case p.MakeRoom():
+                logger.info("Making room for %d bytes.", message.size)
                 self.governor.govern_ram(wanted=message.size)
                 self._owed.append((self._gave_back, lambda: peer.reply(id, p.Done())))
             case _:

@@ -13,6 +13,7 @@ from .protocol import EngineStatus, Report, Status, TierStatus
 TIERS = ("gpu", "ram", "disk")
 _COUNTS = ("reused_tokens", "lookups", "hits")
 _SIZES = ("held_bytes", "limit_bytes")
+WRITES_SPENT = "The day's write budget (disk_writes) is nearly spent, so fewer copies are saved"
 MAX_REMEMBERED_ENGINES = 256
 
 
@@ -51,7 +52,8 @@ def _engine_status(peer: Peer, governor: Governor) -> EngineStatus | None:
     if (hello := peer.hello) is None or (report := peer.report) is None:
         return None
     note = report.density_note
-    if (density := governor.settings_of(hello.variables).density) != report.density_asked:
+    density = governor.settings_of(hello.variables).density
+    if report.density_asked not in (None, density):
         note = f"a restart of this engine is due: the setting is now {density}"
     return EngineStatus(
         hello.engine_id,
@@ -89,6 +91,7 @@ def build_status(cache: Cache, governor: Governor, ledger: Ledger) -> Status:
             governor.folder_problem
             or (tier.problem if tier else None)
             or governor.disk_budget.problem
+            or (WRITES_SPENT if cache.saver.is_out_of_budget() else None)
         )
 
     tally = cache.tally

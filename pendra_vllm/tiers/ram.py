@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import resource
 import secrets
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -126,7 +127,11 @@ class RamTier:
 
     def grow(self, shelf: Shelf) -> bool:
         slots = min(self.segment_slots(shelf), (self.capacity - self.mapped) // shelf.block_bytes)
-        if slots <= 0:
+        # Two for each shard, and the clients need some: see `Segment`.
+        descriptors = sum(
+            2 * len(h.owners) * len(h.layout.slot_bytes) for h in self.shelves.values()
+        )
+        if slots <= 0 or descriptors > resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4:
             return False
         try:
             sizes = shelf.layout.slot_bytes

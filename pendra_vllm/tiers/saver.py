@@ -94,6 +94,9 @@ class Saver:
     def _has_pending(self, chain: int) -> bool:
         return any(run.chain == chain for run in (*self._queue, *self._writing))
 
+    def is_out_of_budget(self) -> bool:
+        return self.budget.allowance(self._clock(), reused=False) < self.budget.daily / 100
+
     @property
     def has_cancelled_writes(self) -> bool:
         return bool(self._cancelled)

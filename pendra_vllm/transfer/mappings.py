@@ -54,6 +54,7 @@ class Hold:
 
     slots: Slots
     pinned: bool
+    prepared: bool  # As pinned as they will get.
     mappings: list[Mapping]
 
 
@@ -106,7 +107,7 @@ class Mappings:
         """An index of -1 is left out. None if a segment isn't mapped."""
         ids, index = np.array(segments, np.int64), np.array(indexes, np.int64)
         addresses, registrations = np.zeros((2, len(index)), np.int64)
-        pinned, now = True, time.monotonic()
+        pinned, prepared, now = True, True, time.monotonic()
         with self._changed:
             used = {id: self._live.get(id) for id in set(ids[index >= 0].tolist())}
             mappings = [mapping for mapping in used.values() if mapping is not None]
@@ -120,7 +121,8 @@ class Mappings:
                 addresses[own] = mapping.address + offsets
                 registrations[own] = mapping.address + offsets // step * step
                 pinned = pinned and offsets.max() // step < len(mapping.pinned)
-        return Hold(Slots(addresses, registrations), bool(pinned), mappings)
+                prepared = prepared and offsets.max() < mapping.prepared
+        return Hold(Slots(addresses, registrations), bool(pinned), bool(prepared), mappings)
 
     def let_go(self, hold: Hold) -> None:
         with self._changed:

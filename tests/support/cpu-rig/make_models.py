@@ -9,7 +9,15 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    CLIPImageProcessor,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+    LlavaProcessor,
+)
 
 COMMON: dict[str, Any] = dict(
     vocab_size=49152,
@@ -84,6 +92,46 @@ def write_model(name: str, folder: Path, tokenizer_name: str) -> None:
     tokenizer.save_pretrained(folder)
 
 
+def write_llava(folder: Path, tokenizer_name: str) -> None:
+    """`llama` behind a two-layer CLIP. An image takes 64 tokens."""
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    image = "<filename>"  # One of the tokenizer's spare special tokens.
+    tokenizer.image_token = image
+    vision = dict(model_type="clip_vision_model", hidden_size=128, intermediate_size=256)
+    vision |= dict(num_hidden_layers=2, num_attention_heads=2, image_size=112, patch_size=14)
+    config = LlavaConfig(
+        text_config=COMMON | MODELS["llama"] | dict(architectures=["LlamaForCausalLM"]),
+        vision_config=vision,
+        image_token_index=tokenizer.convert_tokens_to_ids(image),
+        image_seq_length=64,
+        tie_word_embeddings=True,
+    )
+    model = LlavaForConditionalGeneration(config)
+    weights = {}
+    for key, weight in model.named_parameters():
+        if weight.ndim > 1:
+            weight.data = random_matrix(len(weight), weight[0].numel()).view_as(weight)
+        key = key.removeprefix("model.").replace("language_model.", "language_model.model.")
+        if "vision_model." not in key:  # The names that vLLM's loader expects.
+            key = key.replace("vision_tower.", "vision_tower.vision_model.")
+        weights[key] = weight.data
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    save_file(weights, folder / "model.safetensors")
+    pictures = CLIPImageProcessor(size={"shortest_edge": 112}, crop_size=112)
+    LlavaProcessor(
+        pictures,
+        tokenizer,
+        patch_size=14,
+        vision_feature_select_strategy="default",
+        image_token=image,
+        num_additional_image_tokens=1,
+        chat_template="{% for m in messages %}{% for c in m.content %}"
+        f"{{{{ c.text if c.type == 'text' else '{image}' }}}}"
+        "{% endfor %}{% endfor %}",
+    ).save_pretrained(folder)
+
+
 def write_adapter(folder: Path) -> None:
     """A PEFT LoRA adapter for `llama` that changes keys and values."""
     base, targets = COMMON | MODELS["llama"], ["k_proj", "v_proj"]
@@ -108,7 +156,7 @@ def write_adapter(folder: Path) -> None:
 
 
 def main() -> None:
-    known = [*MODELS, *ADAPTERS]
+    known = [*MODELS, "llava", *ADAPTERS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("tokenizer")
@@ -127,6 +175,8 @@ def main() -> None:
                 folder.mkdir()
                 if name in ADAPTERS:
                     write_adapter(folder)
+                elif name == "llava":
+                    write_llava(folder, args.tokenizer)
                 else:
                     write_model(name, folder, args.tokenizer)
                 folder.rename(target)

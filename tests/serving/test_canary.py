@@ -1,0 +1,62 @@
+"""Private KV fills the pool and the slots. None of it may reach a file with a public prompt."""
+
+import os
+
+import numpy as np
+import pytest
+
+from pendra_vllm.rules.units import MIB
+
+from ..support.models import model
+from ..support.server import Server, prompt
+
+
+def traces(data):
+    """Every aligned 8 bytes that look like two real numbers, not zeros or a constant."""
+    halves = np.frombuffer(data, np.uint32)[: len(data) // 8 * 2].reshape(-1, 2)
+    telling = ((halves & 0xFFF) != 0).all(axis=1) & (halves[:, 0] != halves[:, 1])
+    return np.unique(halves[telling].copy().view(np.uint64))
+
+
+def slots_of(keeper):
+    folder = f"/proc/{keeper.pid}/fd"
+    paths = [f"{folder}/{name}" for name in os.listdir(folder)]
+    segments = {os.stat(p).st_ino: p for p in paths if "memfd:" in os.path.realpath(p)}
+    with_content = []
+    for path in segments.values():
+        with open(path, "rb") as segment:
+            with_content.append(segment.read())
+    return b"".join(with_content)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        pytest.param("llama", [], marks=pytest.mark.slow),
+        pytest.param("gemma3", [], marks=pytest.mark.slow),
+        pytest.param("lfm2", [], marks=pytest.mark.slow),
+        pytest.param("granite", [], marks=pytest.mark.slow),
+        ("granite", ["--prefix-match-unit", "16"]),
+    ],
+)
+def test_no_private_byte_reaches_a_file(host, name, flags):
+    host.run("config", "set", "ram", "8MiB")
+    small_pool = ["--num-gpu-blocks-override", "64", "--max-model-len", "512"]
+    private = {"kv_transfer_params": {"pendra_private": True}}
+    with Server(host, model(name), *small_pool, *flags) as server:
+        canary = []
+        for number in range(16):
+            # No token is shared with a public prompt, so no value can be by chance.
+            server.complete([t % 20000 + 100 for t in prompt(number, 300 + number)], **private)
+            host.settle()
+            canary.append(traces(slots_of(host.keeper())[: 32 * MIB]))
+        canary = np.unique(np.concatenate(canary))
+        assert len(canary) > 500_000
+        host.run("clear")  # The slots keep their bytes, and the next copies take them.
+        for length in (33, 64, 100, 120, 200, 250, 400):
+            server.complete([t % 20000 + 25000 for t in prompt(length, length)], max_tokens=40)
+        host.settle()
+        saved = traces(b"".join(path.read_bytes() for path in host.files()))
+        assert len(saved) > 50_000
+        assert np.isin(saved, traces(slots_of(host.keeper()))).mean() > 0.5, "it would be found"
+        assert not np.isin(saved, canary).any()

@@ -1,0 +1,36 @@
+"""Recounts the keeper's books from the things themselves."""
+
+from collections import Counter
+
+from pendra_vllm.tiers.disk import footprint
+
+
+def audit(cache):
+    ram, leases, saver = cache.ram, cache.leases, cache.saver
+    indexed = [copy for shelf in ram.shelves.values() for copy in shelf.copies.values()]
+    assert set(indexed) == ram._order.keys()
+    assert ram.held == sum(copy.shelf.block_bytes for copy in indexed)
+    assert ram.mapped == sum(s.size for shelf in ram.shelves.values() for s in shelf.owners)
+
+    pending = [*saver._gathering.values(), *saver._queue, *saver._writing]
+    assert saver.pending_blocks == sum(len(run.copies) for run in pending)
+    assert all(copy.savable and not copy.missing for run in pending for copy in run.copies)
+    holders = [*pending, *leases.held.values(), *leases.orphans]
+    known = Counter(copy for holder in holders for copy in holder.copies or ())
+    reading = cache.disk is None or cache.disk.reads or any(c.filling for c in indexed)
+    for shelf in ram.shelves.values():
+        assert shelf.free_slots == sum(len(segment.free) for segment in shelf.owners)
+        for segment, owners in shelf.owners.items():
+            assert sorted(segment.free) == [i for i, copy in enumerate(owners) if copy is None]
+            assert segment.leases == sum(copy.leases for copy in owners if copy)
+            for index, copy in enumerate(owners):
+                if copy is not None:
+                    assert (copy.segment, copy.index) == (segment, index)
+                    assert copy.leases if copy.dropped else shelf.copies[copy.key] is copy
+                    assert copy.leases == known[copy] or (reading or copy.filling)
+                    assert copy.leases >= known[copy]
+
+    if (disk := cache.disk) is not None:
+        assert disk._by_use.keys() == disk._by_read.keys()
+        assert disk.held == sum(footprint(run.size) for run in disk._by_use)
+        assert all(run in disk._by_use for runs in disk._index.values() for run in runs.values())

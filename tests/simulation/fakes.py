@@ -1,0 +1,83 @@
+"""The keeper's surroundings, under the simulation's control. Segments and files are real."""
+
+import errno
+import os
+from unittest.mock import patch
+
+from pendra_vllm.tiers.folder import Folder
+
+DISK_FAULTS = {"full": errno.ENOSPC, "read-only": errno.EROFS, "broken": errno.EIO}
+
+
+class Jobs:
+    """Work runs, and is reported, whenever the simulation says: in any order, or never."""
+
+    def __init__(self):
+        self.unstarted = []
+        self.unreported = []
+
+    def run(self, lane, work, then):
+        self.unstarted.append((lane, work, then))
+
+    def start(self, index):
+        _, work, then = self.unstarted.pop(index)
+        try:
+            result = work()
+        except OSError as error:
+            result = error.with_traceback(None)
+        self.unreported.append((then, result))
+
+    def report(self, index):
+        then, result = self.unreported.pop(index)
+        then(result)
+
+
+class Killed(BaseException):
+    pass
+
+
+class Drive:
+    def __init__(self, random, check_write):
+        self.fault = None
+        self.folders = []
+        self._random = random
+        self._check_write = check_write
+
+    def _fail_if(self, *faults):
+        if self.fault in faults:
+            raise OSError(DISK_FAULTS[self.fault], self.fault)
+
+    def _write(self, real, fd, buffers, offset):
+        if self._random.random() < 0.5:
+            self._fail_if("full", "broken")
+            if self.fault == "killed":
+                raise Killed
+        if self.fault == "short":
+            buffers = [buffers[0][: self._random.choice((512, 1000, 4096))]]
+        return real(fd, buffers, offset)
+
+    def open_folder(self, cache_dir):
+        drive, pwritev = self, os.pwritev
+
+        class FaultyFolder(Folder):
+            def write(self, name, layout, salt, keys, shards):
+                drive._check_write(layout, keys, shards)
+                drive._fail_if("read-only")
+                with patch("os.pwritev", lambda *args: drive._write(pwritev, *args)):
+                    return super().write(name, layout, salt, keys, shards)
+
+            def read(self, *args):
+                drive._fail_if("broken")
+                super().read(*args)
+
+            def delete(self, names, bins=()):
+                if not bins:
+                    drive._fail_if("read-only")
+                super().delete(names, bins)
+
+            def close(self):
+                drive.folders.remove(self)
+                super().close()
+
+        self.folders.append(folder := FaultyFolder(cache_dir))
+        return folder

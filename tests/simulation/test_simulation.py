@@ -1,0 +1,30 @@
+import pytest
+
+from pendra_vllm.keeper import leases
+from pendra_vllm.tiers import ram, runfile
+
+from .world import simulate
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_invariants_hold(seed):
+    counts = simulate(seed)
+    assert min(counts[name] for name in ("blocks stored", "blocks loaded", "blocks written")) > 50
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (leases, "may_use_disk", lambda policy, private: policy.mode == "memory+nvme"),
+        (leases, "AFTERLIFE_SECONDS", 0),
+        (runfile, "xxh3_64_digest", lambda data: bytes(8)),
+        (ram.RamTier, "_evictable", lambda tier: iter(())),
+    ],
+    ids=["private saved", "dead worker's slots reused", "no checksums", "no eviction"],
+)
+def test_a_planted_fault_is_caught_and_names_its_seed(monkeypatch, owner, name, fault):
+    monkeypatch.setattr(owner, name, fault)
+    with pytest.raises(AssertionError) as caught:
+        for seed in range(20):
+            simulate(seed)
+    assert "Replay: python -m tests.simulation.world 5000" in caught.value.__notes__[0]

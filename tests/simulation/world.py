@@ -1,0 +1,351 @@
+"""A seeded run of the real keeper's logic against a model of what must hold.
+
+python -m tests.simulation.world OPERATIONS [FIRST_SEED]
+"""
+
+import contextlib
+import gc
+import hashlib
+import logging
+import os
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
+
+from pendra_vllm.keeper import protocol as p
+from pendra_vllm.keeper.cache import Cache
+from pendra_vllm.keeper.governor import Governor, Host
+from pendra_vllm.keeper.leases import AFTERLIFE_SECONDS
+from pendra_vllm.keeper.service import Service
+from pendra_vllm.rules import budgets
+from pendra_vllm.rules.budgets import Capacity, RamBudget
+from pendra_vllm.rules.units import GIB, KIB
+
+from .audit import audit
+from .engines import LAYOUTS, Worker, content
+from .fakes import DISK_FAULTS, Drive, Jobs, Killed
+
+OPERATIONS_PER_SEED = 5000
+MEMORY = 10 * GIB
+SETTINGS = {
+    "mode": ["memory+nvme"] * 8 + ["memory", "off"],
+    "private": ["marked"] * 8 + ["all"],
+    "ram": ["off", "100KiB", "400KiB", "1MiB", "auto"],
+    "disk_cap": ["200KiB", "600KiB", "2MiB"],
+    "disk_writes": ["unlimited"] * 4 + ["4MiB"],
+    "ttl": ["20s", "1h", "1h"],
+}
+ENGINE_VARIABLES = [{}] * 4 + [{"PENDRA_OWNERSHIP": "pendra"}, {"PENDRA_KV_PRIVATE": "all"}]
+WEIGHTS = {
+    "store": 140,
+    "load": 140,
+    "finish_loan": 300,
+    "end_request": 50,
+    "run_job": 250,
+    "tick": 80,
+    "change_setting": 6,
+    "change_pressure": 6,
+    "change_drive": 6,
+    "damage_a_file": 3,
+    "start_engine": 6,
+    "kill_engine": 3,
+    "clear": 1,
+    "kill_keeper": 1,
+    "come_to_rest": 2,
+}
+
+
+class World:
+    def __init__(self, seed, home, counts):
+        self.random = random.Random(seed)
+        self.home, self.counts = home, counts
+        self.now = 1e9
+        self.spare = 4 * 1024 * KIB
+        self.file = {"disk_cap": "600KiB", "ram": "400KiB"}
+        self.public = set()  # Namespace and key of all that a request allowed on disk has named.
+        self.drive = Drive(self.random, self.check_write)
+        self.slow_until = 0
+        self.disk_used = 0
+        self.engines, self.dying = [], []
+        self.start_keeper()
+
+    def start_keeper(self):
+        self.jobs = Jobs()
+        self.cache = Cache(lambda: self.now, self.jobs)
+        readings = Host(
+            self.home,
+            lambda: dict(self.file),
+            self.read_memory,
+            lambda _: Capacity(100 * GIB, 50 * GIB),
+            self.drive.open_folder,
+        )
+        self.service = Service(self.cache, Governor(self.cache, readings, {}))
+        self.start_engine()
+
+    def read_memory(self):
+        segments = (s for shelf in self.cache.ram.shelves.values() for s in shelf.owners)
+        taken = sum(s.resident_bytes() for s in segments) + self.cache.sharing.leaving_bytes()
+        return Capacity(MEMORY, budgets.ram_margin(MEMORY) + self.spare - taken)
+
+    # The model of what must hold.
+
+    def allows_disk(self, worker, private):
+        default = "memory" if "PENDRA_OWNERSHIP" in worker.variables else "memory+nvme"
+        everything = "PENDRA_KV_PRIVATE" in worker.variables or self.file.get("private") == "all"
+        return self.file.get("mode", default) == "memory+nvme" and not everything and not private
+
+    def named(self, worker, keys, private):
+        if self.allows_disk(worker, private):
+            self.public.update((worker.layout.namespace, key) for key in keys)
+
+    def check_write(self, layout, keys, shards):
+        for position, key in enumerate(keys):
+            assert (layout.namespace, key) in self.public, "a private copy went to disk"
+            for shard, blocks in enumerate(shards):
+                assert blocks[position] == content(layout, shard, key), "wrong bytes went to disk"
+        self.counts["blocks written"] += len(keys)
+
+    def files(self):
+        return sorted(self.home.glob("kvcache/*/*/*/*"), key=lambda path: path.read_bytes()[:24])
+
+    def check_disk_use(self):
+        before, self.disk_used = self.disk_used, _bytes_under(self.home)
+        cap = self.service.governor.settings.disk_cap
+        # A write that began under a higher cap may still land.
+        self.highest_cap = max(cap, self.highest_cap if self.cache.saver._writing else 0)
+        assert self.disk_used <= max(before, self.highest_cap), "the folder grew past the cap"
+
+    highest_cap = 0
+
+    # The operations.
+
+    def request(self):
+        """Prompts share openings. Those of the last family are only ever private."""
+        family, branch = self.random.randrange(7), self.random.randrange(3)
+        length = self.random.randint(1, 24)
+        names = [f"{family}/{branch if i > 4 else 0}/{i}" for i in range(length)]
+        keys = [hashlib.sha256(name.encode()).digest()[:24] for name in names]
+        return keys, family == 6 or self.random.random() < 0.15, 10 * family + branch
+
+    def store(self):
+        engine, (keys, private, chain) = self.random.choice(self.engines), self.request()
+        first = self.random.choice((0, 0, self.random.randrange(len(keys))))
+        for worker in engine:
+            worker.borrow(p.Reserve(keys[first:], private, chain, first, bytes([chain // 10])))
+
+    def load(self):
+        engine, (keys, private, _) = self.random.choice(self.engines), self.request()
+        tiers = engine[0].call(p.Lookup(keys, private)).tiers
+        assert self.allows_disk(engine[0], private) or p.Tier.DISK not in tiers
+        self.counts["disk hits"] += tiers.count(p.Tier.DISK)
+        # Sometimes more than was found, as after an eviction since the lookup.
+        hit = len(tiers.split(b"\0")[0]) + (self.random.random() < 0.05)
+        for worker in engine if hit else ():
+            reads = self.cache.disk.reads if self.cache.disk else 0
+            alone = not self.cache.leases.waiting
+            worker.borrow(p.Fetch(keys[:hit], private))
+            if alone and self.cache.disk and not self.allows_disk(worker, private):
+                assert self.cache.disk.reads == reads, "a private request read the disk"
+
+    def finish(self, worker, loan, succeed=True):
+        if isinstance(loan.request, p.Reserve):
+            self.named(worker, loan.request.keys, loan.request.private)
+        worker.finish(loan, succeed)
+
+    def loans(self):
+        return [(w, loan) for engine in self.engines for w in engine for loan in w.loans.values()]
+
+    def finish_loan(self):
+        call_off = self.random.random() < 0.03
+        if loans := [(w, loan) for w, loan in self.loans() if call_off or loan.slots is not None]:
+            self.finish(*self.random.choice(loans), succeed=self.random.random() > 0.03)
+
+    def end_request(self):
+        worker, (keys, private, chain) = self.random.choice(self.engines)[0], self.request()
+        self.named(worker, keys, private)
+        reused = self.random.randint(0, len(keys))
+        worker.call(p.Used(keys, private, chain, reused, self.random.random() < 0.5))
+
+    def run_job(self):
+        jobs = self.jobs
+        slow = self.now < self.slow_until
+        ready = [i for i, job in enumerate(jobs.unstarted) if not slow or job[0] == "memory"]
+        if ready:
+            index = self.random.choice(ready)
+            lane = jobs.unstarted[index][0]
+            jobs.start(index)
+            if lane == "write":
+                self.check_disk_use()
+        if jobs.unreported and (not ready or self.random.random() < 0.9):
+            jobs.report(self.random.randrange(len(jobs.unreported)))
+            self.service.advance()
+
+    def tick(self):
+        self.now += self.random.choice((0.01, 0.2, 0.2, 1))
+        for died_at, worker in list(self.dying):
+            if self.now - died_at >= AFTERLIFE_SECONDS:
+                self.dying.remove((died_at, worker))
+                worker.close()
+            else:  # Its copies are still landing.
+                for loan in worker.loans.values():
+                    if loan.slots and isinstance(loan.request, p.Reserve):
+                        worker.scribble(loan)
+        for worker in (worker for engine in self.engines for worker in engine):
+            while worker.to_acknowledge:
+                worker.call(p.Unmapped(worker.to_acknowledge.pop()))
+        self.service.tick()
+        audit(self.cache)
+
+    def change_setting(self):
+        key = self.random.choice(list(SETTINGS))
+        self.file[key] = self.random.choice(SETTINGS[key])
+        self.check_disk_use()
+        self.engines[0][0].call(p.Reload())
+
+    def change_pressure(self):
+        self.spare = self.random.choice((0, 60, 300, 4096, 4096)) * KIB
+
+    def change_drive(self):
+        self.drive.fault = self.random.choice([None] * 8 + [*DISK_FAULTS, "short"])
+        if self.random.random() < 0.1:
+            self.slow_until = self.now + self.random.choice((3, 12))
+
+    def damage_a_file(self):
+        if files := self.files():
+            path, how = self.random.choice(files), self.random.randrange(3)
+            if how == 0 or not path.stat().st_size:
+                path.unlink()
+                return
+            with path.open("r+b") as file:
+                file.seek(self.random.randrange(path.stat().st_size))
+                file.write(b"damage") if how == 1 else file.truncate()
+
+    def start_engine(self):
+        if len(self.engines) < 3:
+            layout, variables = self.random.choice(LAYOUTS), self.random.choice(ENGINE_VARIABLES)
+            shards = range(len(layout.slot_bytes))
+            self.engines.append(
+                [Worker(self.service, layout, s, variables, self.counts) for s in shards]
+            )
+
+    def kill_engine(self):
+        for worker in self.engines.pop(self.random.randrange(len(self.engines))):
+            self.service.disconnect(worker.peer)
+            self.dying.append((self.now, worker))
+        if not self.engines:
+            self.start_engine()
+
+    def clear(self):
+        worker = self.random.choice(self.engines)[0]
+        worker.call(p.Clear(namespace=worker.layout.namespace))
+        assert not any(worker.call(p.Lookup(self.request()[0], False)).tiers)
+
+    def kill_keeper(self):
+        """In the middle of its writes, if it has any."""
+        self.drive.fault = "killed"
+        for lane, work, _ in self.jobs.unstarted:
+            with contextlib.suppress(Killed, OSError):
+                lane == "write" and work()
+        self.drive.fault = None
+        self.close()
+        self.start_keeper()
+
+    def close(self):
+        """What the system does for processes that have ended."""
+        leaving = [leaving.segment for leaving in self.cache.sharing.leaving.values()]
+        for segment in (*leaving, *(s for h in self.cache.ram.shelves.values() for s in h.owners)):
+            segment.close()
+        for folder in list(self.drive.folders):
+            folder.close()
+        for worker in (
+            *(w for engine in self.engines for w in engine),
+            *(w for _, w in self.dying),
+        ):
+            worker.close()
+        self.engines, self.dying = [], []
+
+    def come_to_rest(self):
+        """With a healthy drive and no new work, everything must end, and the budgets hold."""
+        self.drive.fault, self.slow_until, until = None, 0, self.now + 15
+        while self.now < until or self.jobs.unstarted or self.jobs.unreported:
+            for worker, loan in self.loans():
+                if loan.slots is not None:
+                    self.finish(worker, loan)
+            while self.jobs.unstarted or self.jobs.unreported:
+                self.run_job()
+            if self.now < until:
+                self.now += 0.5
+                self.tick()
+        cache, ram = self.cache, self.cache.ram
+        assert not (self.loans() or cache.leases.held or cache.leases.orphans), "a lease is stuck"
+        assert not cache.saver.pending_blocks, "a write is stuck"
+        assert not cache.saver._finished and not self.service._owed
+        assert not any(s.leases for shelf in ram.shelves.values() for s in shelf.owners)
+        assert ram.held <= ram.limit <= self.spare and ram.mapped <= ram.capacity
+        mode = self.file.get("mode")
+        assert mode != "off" or not ram.mapped
+        assert mode in (None, "memory+nvme") or not self.files()
+        assert not [path for path in self.files() if path.suffix != ".kv"]
+        if cache.disk is not None:
+            assert cache.disk.in_flux == 0
+            assert {path.name for path in self.files()} <= {
+                Path(run.name).name for run in cache.disk._by_use
+            }
+            assert _bytes_under(self.home) <= self.service.governor.settings.disk_cap
+
+    def run(self, operations):
+        for name in self.random.choices(list(WEIGHTS), WEIGHTS.values(), k=operations):
+            mapped = self.cache.ram.mapped
+            capacity = self.cache.ram.capacity
+            getattr(self, name)()
+            if name not in ("kill_keeper", "come_to_rest"):
+                assert self.cache.ram.mapped <= max(mapped, capacity, self.cache.ram.capacity)
+        self.come_to_rest()
+
+
+def _bytes_under(folder):
+    return sum(
+        os.path.getsize(f"{at}/{name}") for at, _, names in os.walk(folder) for name in names
+    )
+
+
+def simulate(seed, operations=OPERATIONS_PER_SEED):
+    """Returns counts of what happened. A failure names its seed."""
+    counts = Counter()
+    gc.collect()
+    descriptors = len(os.listdir("/proc/self/fd"))
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as home,
+        patch("pendra_vllm.tiers.ram.segment_bytes", lambda *_: 64 * KIB),
+        patch.object(budgets, "BUFFER_PER_WORKER", 160 * KIB),
+        patch.object(RamBudget, "SLACK", 16 * KIB),
+        patch.object(budgets, "READY_PER_SHARD", 64 * KIB),
+    ):
+        try:
+            world = World(seed, Path(home), counts)
+            world.run(operations)
+            world.close()
+            del world
+            gc.collect()
+            assert len(os.listdir("/proc/self/fd")) == descriptors, "a descriptor leaked"
+        except BaseException as error:
+            error.add_note(f"Replay: python -m tests.simulation.world {operations} {seed}")
+            raise
+    return counts
+
+
+if __name__ == "__main__":
+    logging.disable()
+    total, first = int(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 0
+    began, counts = time.monotonic(), Counter()
+    for done in range(0, total, OPERATIONS_PER_SEED):
+        counts += simulate(
+            first + done // OPERATIONS_PER_SEED, min(OPERATIONS_PER_SEED, total - done)
+        )
+    print(f"{total:,} operations in {time.monotonic() - began:.0f} s, with no failure.")
+    for name, count in sorted(counts.items()):
+        print(f"{count:>12,}  {name}")
