@@ -1,7 +1,7 @@
 """`density = compact`: fp8 KV, where the model and its backend can take it."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
@@ -49,7 +49,7 @@ def _obstacle(args: Any, model: ModelConfig) -> str | None:
             return "fp8 KV on a CPU needs a head size that 32 divides"
     wanted = AttentionSelectorConfig(
         head_size=model.get_head_size(),
-        dtype=model.dtype,
+        dtype=cast(torch.dtype, model.dtype),
         kv_cache_dtype="fp8",
         block_size=args.block_size,
         use_mla=model.use_mla,

@@ -11,8 +11,10 @@ def scope_media_ids() -> None:
 
     @wrap(BaseRenderer, "_process_mm_uuids")
     def scope(original: Any, renderer: Any, *args: Any, **kwargs: Any) -> Any:
-        run = renderer.config.instance_id
+        run, given = renderer.config.instance_id, original(renderer, *args, **kwargs)
+        if renderer.config.ec_transfer_config:  # Other engines must see the same ids.
+            return given
         return {
             modality: ids and [None if id is None else f"{run}/{id}" for id in ids]
-            for modality, ids in original(renderer, *args, **kwargs).items()
+            for modality, ids in given.items()
         }

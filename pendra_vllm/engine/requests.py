@@ -54,6 +54,7 @@ class Tracked:
 class Requests:
     def __init__(self, config: VllmConfig, home: Home) -> None:
         self.by_id: dict[str, Tracked] = {}
+        self._shares_media_ids = config.ec_transfer_config is not None
         self._run = secrets.token_hex(16)
         self.adapters = Adapters(config, home)
         self.epoch: str | None = None  # Set once the weights may have changed in place.
@@ -85,7 +86,8 @@ class Requests:
             request, private or never_again, salt_digest(request.cache_salt), self.epoch, digest
         )
         # Past our front end, nothing keeps a client's media ids to this run.
-        run = self._run if request.mm_features and VERDICT not in extra else None
+        unscoped = VERDICT not in extra or self._shares_media_ids
+        run = self._run if request.mm_features and unscoped else None
         if scope := [part for part in (self.epoch, digest, run) if part]:
             # Through the salt, so that vLLM's pool can't hand us older blocks to store either.
             request.cache_salt = "/".join([request.cache_salt or "", *scope])

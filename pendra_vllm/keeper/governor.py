@@ -216,13 +216,17 @@ class Governor:
         self._cache.saver.cancel(lambda _: True)
         self._cache.saver.disk = None
         self.retiring.append(disk)
+        self._let_go_of_folders()
+
+    def _let_go_of_folders(self) -> None:
+        for disk in list(self.retiring):
+            if not disk.busy and not self._cache.saver.is_writing_to(disk):
+                disk.folder.close()
+                self.retiring.remove(disk)
 
     def _govern_disk(self) -> None:
         cache, now = self._cache, self._cache.clock()
-        for disk in list(self.retiring):
-            if not disk.busy and not cache.saver.is_writing_to(disk):
-                disk.folder.close()
-                self.retiring.remove(disk)
+        self._let_go_of_folders()
         if cache.disk is not None and self._folder_has_moved():
             self._close_disk(cache.disk)
         as_service = not self.self_started and self.default_policy.mode == "memory+nvme"
