@@ -1,9 +1,10 @@
 VENV := .venv
 BIN := $(VENV)/bin
 RIG := tests/support/cpu-rig
+LMCACHE := build/lmcache
 UV_VERSION := 0.14.0
 
-.PHONY: setup models demo test test-all lint bench-transfer clean
+.PHONY: setup models demo test test-all lint bench bench-parts clean
 
 setup: $(VENV)/.ready
 
@@ -36,10 +37,23 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench-transfer: setup
+# LMCache gets an environment of its own, since its pins conflict with vLLM's.
+$(LMCACHE)/.ready: benchmarks/lmcache/overrides.txt | setup
+	$(BIN)/uv venv --clear --python $(BIN)/python $(LMCACHE)
+	$(BIN)/uv pip install --python $(LMCACHE)/bin/python --compile-bytecode --override $< \
+	  vllm==0.36.0 lmcache==0.5.7.post1 ./$(RIG)
+	[ ! -d $(VENV)/lib/vllm-cpu-rig ] || cp -r $(VENV)/lib/vllm-cpu-rig $(LMCACHE)/lib/
+	touch $@
+
+bench: models $(LMCACHE)/.ready
+	$(BIN)/python -m benchmarks.serving
+
+bench-parts: models
 	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.disk
 	$(BIN)/python -m benchmarks.keeper
+	$(BIN)/python -m benchmarks.index
+	$(BIN)/python -m benchmarks.lookup
 
 clean:
 	rm -rf $(VENV) build

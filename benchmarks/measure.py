@@ -5,8 +5,10 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
+import psutil
 
 from pendra_vllm.rules.units import GB, KIB
 from pendra_vllm.transfer.device import Addresses
@@ -89,3 +91,19 @@ def print_table(*rows: Sequence[str]) -> None:
     print()
     for row in rows:
         print("   ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def drop_page_cache(folder: Path) -> None:
+    """Of the files under it, which needs no root."""
+    os.sync()
+    for path in folder.rglob("*"):
+        if path.is_file():
+            fd = os.open(path, os.O_RDONLY)
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            os.close(fd)
+
+
+def wait_for_idle_cores() -> None:
+    for _ in range(50):
+        if psutil.cpu_percent(0.1) * (os.cpu_count() or 1) < 40:
+            return

@@ -131,9 +131,9 @@ class PendraConnector(OffloadingConnector):
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tracked = self._tenant.requests.by_id[request.request_id]
+        tracked.pool_tokens = num_computed_tokens
         if not request.skip_reading_external_kv and not self._tenant.manager.has_answer(tracked):
             return None, False
-        tracked.pool_tokens = num_computed_tokens
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
     def update_state_after_alloc(
@@ -168,6 +168,7 @@ class PendraConnector(OffloadingConnector):
         for new in scheduler_output.scheduled_new_reqs:
             if (tracked := tenant.requests.by_id[new.req_id]).reused_tokens is None:
                 tenant.counts.started(tracked, new.num_computed_tokens, pool_is_on)
+                tenant.manager.pace.prefill_began(tracked, new.num_computed_tokens)
         if scheduler_output.scheduled_new_reqs:
             tenant.report()
         step = Step(**vars(super().build_connector_meta(scheduler_output)))

@@ -41,6 +41,11 @@ class Counts:
     def skipped(self, blocks: int, cause: str) -> None:
         self._pending().increase_counter("pendra_kv_skipped_stores", blocks, ("ram", cause))
 
+    def declined(self, tracked: Tracked) -> None:
+        if not tracked.declined:
+            self._pending().increase_counter("pendra_kv_loads_declined")
+        tracked.declined = True
+
     def admitted(self, tracked: Tracked) -> dict[CacheHitSource, int]:
         """vLLM counts a load as it begins. We take that back until it has succeeded."""
         tracked.counted_by_vllm = True

@@ -30,6 +30,7 @@ from ..keeper.protocol import Tier
 from ..rules.keys import KEY_BYTES, copy_keys
 from .counts import Counts
 from .jobs import LoadOrder, StoreOrder
+from .pace import Pace
 from .requests import Requests, Tracked
 
 BLOCKING_SECONDS = 0.003  # All that the scheduler itself waits for one answer.
@@ -50,6 +51,7 @@ class PendraManager(OffloadingManager):
         self.has_partial_tails = False
         self.unsavable = True  # Until the engine's identity is known.
         self.paused = False
+        self.pace = Pace()
         self.on_flushed: Callable[[], None] = lambda: None
         self._client = client
         self._requests = requests
@@ -112,10 +114,18 @@ class PendraManager(OffloadingManager):
             if answer.done() and isinstance(found := answer.result(), p.Found):
                 tracked.learn_privacy(found)
                 tracked.found = found
-                tracked.tiers = dict(zip(keys, found.tiers, strict=True))
+                tracked.tiers = dict(zip(keys, self._worth_loading(tracked, found), strict=True))
         if self._usable_link(tracked) is None:
             tracked.tiers = {}
         return True
+
+    def _worth_loading(self, tracked: Tracked, found: p.Found) -> bytes:
+        tokens = tracked.request.num_tokens
+        past_pool = found.tiers[len(found.tiers) * tracked.pool_tokens // tokens :]
+        if not self.pace.should_compute(past_pool, tokens - tracked.pool_tokens, found.disk_rate):
+            return found.tiers
+        self._counts.declined(tracked)
+        return found.tiers.replace(bytes([Tier.DISK]), bytes([Tier.NONE]))
 
     def forget_answer(self, tracked: Tracked) -> None:
         tracked.asked_at, tracked.waiting_since, tracked.tiers = float("-inf"), None, {}
@@ -151,6 +161,7 @@ class PendraManager(OffloadingManager):
         tracked.load_began = time.monotonic()
         short = [key[-KEY_BYTES:] for key in keys]
         on_disk = bytes([tier != Tier.RAM for tier in map(tracked.tiers.get, short)])
+        self.pace.load_began(tracked, on_disk.count(1))
         return LoadOrder(short, on_disk, self._is_private(tracked))
 
     def prepare_store(
@@ -202,6 +213,7 @@ class PendraManager(OffloadingManager):
                 for key in transfer.keys:
                     self._storing.pop(key[-KEY_BYTES:], None)
             self._retire(tracked)
+        self.pace.step_ended()
         return StepResult(stats=self._counts.take_stats())
 
     def on_request_finished(self, req_context: ReqContext) -> None:

@@ -29,6 +29,7 @@ DEFINITIONS: dict[str, OffloadingMetricMetadata] = {
     "pendra_kv_lookups": Counter("Requests that asked the tier.", _TIER),
     "pendra_kv_hits": Counter("Requests that found something in the tier.", _TIER),
     "pendra_kv_load_failures": Counter("Loads that fell back to computing."),
+    "pendra_kv_loads_declined": Counter("Disk hits computed instead, as clearly faster."),
     "pendra_kv_load_seconds": Histogram("Time of a load, by its slowest tier.", _TIER, _BUCKETS),
     "pendra_kv_held_bytes": Gauge("What the tier holds now.", _TIER),
     "pendra_kv_limit_bytes": Gauge("What the tier may hold now.", _TIER),
@@ -48,6 +49,7 @@ _FROM_ZERO: list[Series] = [
         for tier in ("gpu", "ram", "disk")
     ),
     ("load_failures", ()),
+    ("loads_declined", ()),
     ("disk_written_bytes", ()),
     *(("disk_errors", (kind,)) for kind in ("damaged", "read", "write")),
     *(("evictions", (tier, "full")) for tier in ("ram", "disk")),

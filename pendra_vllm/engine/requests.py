@@ -39,6 +39,7 @@ class Tracked:
     pool_tokens: int = 0
     load_began: float = 0.0
     loaded: Counter[str] = field(default_factory=Counter)
+    declined: bool = False
     counted_by_vllm: bool = False
     reused_tokens: int | None = None  # Known once it first runs.
     stores: int = 0

@@ -63,7 +63,8 @@ class Cache:
             ]
         )
         private = not may_use_disk(peer.policy, request.private)
-        peer.reply(id, Found(tiers, uses_ram, disk is not None and disk.limit > 0, private))
+        asked, rate = disk is not None and disk.limit > 0, disk and disk.read_rate.recent()
+        peer.reply(id, Found(tiers, uses_ram, asked, private, rate or None))
         if uses_ram:
             self.ram.touch(shelf, keys)
         if disk is not None:
@@ -72,7 +73,7 @@ class Cache:
     def used(self, peer: Peer, shelf: Shelf, request: Used) -> None:
         if peer.policy.mode == "off":
             return
-        self.ram.touch(shelf, request.keys)
+        self.ram.request_ended(shelf, request.keys, request.reused)
         if (disk := self.disk_for(peer, request.private)) is None:
             return
         runs = disk.runs_of(shelf.layout.namespace)

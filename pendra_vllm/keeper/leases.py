@@ -117,14 +117,20 @@ class Leases:
             if lease.peer.policy.mode == "off":
                 self._refuse(lease, "the cache is off", cause=None)
             elif lease.deadline <= now:
-                if self._saver.disk is not None and lease.reading:
-                    self._saver.disk.note_error("stalled", TimeoutError("a read took too long"))
-                    self._saver.disk.evict(lease.reading, "damaged")
+                self._give_up_reads(lease)
                 self._refuse(lease, "it waited too long")
             elif isinstance(lease.request, Reserve):
                 self._serve_store(lease, lease.request)
             else:
                 self._serve_load(lease)
+
+    def _give_up_reads(self, lease: Lease) -> None:
+        """Their slots stay leased, since they may yet land. Their keys can be stored afresh."""
+        if (disk := self._saver.disk) is not None and lease.reading:
+            disk.note_error("stalled", TimeoutError("a read took too long"))
+            disk.evict(lease.reading, "damaged")
+            unread = (c for c in lease.copies or () if c.missing & 1 << lease.shard)
+            self._ram.evict((copy for copy in unread if not copy.dropped), "damaged")
 
     def _take_slots(self, lease: Lease, salt_of: Callable[[bytes], bytes]) -> list[Copy] | None:
         """Leases a copy for each key, all or none, so that no two leases wait on each other."""

@@ -191,6 +191,7 @@ class Found(Message):
     ram_asked: bool
     disk_asked: bool
     private: bool  # The request is kept off the disk, to its end, whatever changes meanwhile.
+    disk_rate: float | None  # Bytes a second, if it has been read lately.
 
 
 class Granted(Message):

@@ -7,6 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
 
+import msgspec
+
+from ..rules.keys import Layout
+from ..rules.rates import Rate
 from ..rules.units import KIB, PAGE
 from .context import Jobs, Tally
 from .folder import Folder, Run
@@ -14,6 +18,7 @@ from .folder import Folder, Run
 logger = logging.getLogger(__name__)
 
 FOLDER_OVERHEAD = 32 * KIB  # The folders themselves count towards the cap.
+RATE_VALID_SECONDS = 30.0
 Doomed = Callable[[Run], bool]
 
 
@@ -29,6 +34,7 @@ class DiskTier:
         self.held = 0
         self.in_flux = 0  # Files being written or deleted: on the drive, not in the index.
         self.reads = 0
+        self.read_rate = Rate(clock, RATE_VALID_SECONDS)
         self.erased_bytes = 0
         self.indexed = False
         self.problem: str | None = None
@@ -37,6 +43,7 @@ class DiskTier:
         self._by_read: OrderedDict[Run, None] = OrderedDict()
         self._unstamped: set[Run] = set()
         self._undeleted: list[Run] = []
+        self._layouts: dict[Layout, Layout] = {}
         self._chores = 0
         self._bins_to_scan = 0
         self._doomed: list[tuple[Doomed, str]] = []  # Erasures that the scan must still obey.
@@ -63,6 +70,8 @@ class DiskTier:
             now = self._clock()
             for run in runs:
                 run.used_at, run.read_at = min(run.used_at, now), min(run.read_at, now)
+                layout = self._layouts.setdefault(run.header.layout, run.header.layout)
+                run.header = msgspec.structs.replace(run.header, layout=layout)  # One for all.
                 self.add(run)
             for doomed, cause in self._doomed:
                 self.evict(filter(doomed, runs), cause)
@@ -117,6 +126,8 @@ class DiskTier:
     ) -> None:
         def done(error: OSError | None) -> None:
             self.reads -= 1
+            if error is None:
+                self.read_rate.record(sum(map(len, slots)), began_at)
             if run in self._by_use:  # Otherwise it was evicted meanwhile, which is no error.
                 if error is None:
                     run.read_at = self._clock()
@@ -128,6 +139,7 @@ class DiskTier:
             then(error is None)
 
         self.reads += 1
+        began_at = self._clock()
         self._jobs.run("read", partial(self.folder.read, run, shard, first, slots), done)
 
     def evict(self, runs: Iterable[Run], cause: str) -> list[Run]:

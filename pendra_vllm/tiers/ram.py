@@ -4,7 +4,6 @@ import itertools
 import logging
 import resource
 import secrets
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
@@ -12,6 +11,7 @@ from ..rules.budgets import segment_bytes
 from ..rules.keys import Layout
 from ..rules.units import MIB
 from .context import Tally
+from .eviction import History, Ranking, Tuner, marks_of
 from .segment import Segment
 from .shelf import Copy, Shelf
 
@@ -33,7 +33,8 @@ class RamTier:
         self.held = 0
         self.mapped = 0
         self.shelves: dict[str, Shelf] = {}
-        self._order: OrderedDict[Copy, None] = OrderedDict()  # Least recently used first.
+        self._ranking: Ranking[Copy] = Ranking()
+        self._tuner = Tuner()
         self._clock = clock
         self._tally = tally
         self._watcher = watcher
@@ -50,16 +51,32 @@ class RamTier:
     def add(self, shelf: Shelf, key: bytes, salt: bytes) -> Copy:
         """Needs a free slot: see `make_room`."""
         copy = shelf.place(key, salt, self._clock())
-        self._order[copy] = None
+        self._ranking.clock += shelf.block_bytes
+        self._ranking.put([copy], proven=shelf.history.has(*marks_of([key])))
         self.held += shelf.block_bytes
         return copy
 
-    def touch(self, shelf: Shelf, keys: Sequence[bytes]) -> None:
+    def _stamped(self, shelf: Shelf, keys: Sequence[bytes]) -> list[Copy]:
         """Last to first, so that a tail goes before the head that it needs."""
-        now, refresh = self._clock(), self._order.move_to_end
-        for copy in filter(None, map(shelf.copies.get, reversed(keys))):
+        now, copies = self._clock(), list(filter(None, map(shelf.copies.get, reversed(keys))))
+        for copy in copies:
             copy.used_at = now
-            refresh(copy)
+        return copies
+
+    def touch(self, shelf: Shelf, keys: Sequence[bytes]) -> None:
+        self._ranking.refresh(self._stamped(shelf, keys))
+
+    def request_ended(self, shelf: Shelf, keys: Sequence[bytes], reused: int) -> None:
+        """Call once for each request, with all of its keys."""
+        blocks, marks = self.limit // shelf.block_bytes, marks_of(keys)
+        if not blocks:
+            return
+        if not blocks / 2 <= shelf.history.blocks <= blocks * 2:
+            shelf.history = History(blocks)
+        seen = max(shelf.history.note(marks), reused)
+        self._tuner.observe(marks, seen, shelf.block_bytes, self.limit)
+        self._ranking.put(self._stamped(shelf, keys[seen:]), proven=False)
+        self._ranking.put(self._stamped(shelf, keys[:seen]), proven=True)
 
     def lease(self, copies: Iterable[Copy]) -> None:
         for copy in copies:
@@ -83,19 +100,22 @@ class RamTier:
             self._tally.evictions["ram"][cause] += 1
 
     def _drop(self, copy: Copy) -> None:
-        del copy.shelf.copies[copy.key], self._order[copy]
+        del copy.shelf.copies[copy.key]
+        self._ranking.remove(copy)
         self.held -= copy.shelf.block_bytes
         copy.dropped = True
         if not copy.leases:
             copy.shelf.vacate(copy)
 
-    def _evictable(self) -> Iterator[Copy]:
+    def _evictable(self, cause: str) -> Iterator[Copy]:
+        """Under pressure, plainly the oldest first."""
+        ranked = self._ranking.lowest_first(self._tuner.bonus * self.limit * (cause == "full"))
         settled = self._clock() - SHARD_GRACE_SECONDS
-        return (c for c in self._order if not c.leases and (not c.missing or c.used_at < settled))
+        return (c for c in ranked if not c.leases and (not c.missing or c.used_at < settled))
 
-    def _evict_oldest(self, size: int, cause: str) -> bool:
+    def _evict_lowest(self, size: int, cause: str) -> bool:
         victims = []
-        for copy in self._evictable():
+        for copy in self._evictable(cause):
             if size <= 0:
                 break
             victims.append(copy)
@@ -109,7 +129,8 @@ class RamTier:
 
     def expire(self, ttl: float) -> None:
         deadline = self._clock() - ttl
-        self.evict(itertools.takewhile(lambda c: c.used_at <= deadline, self._order), "expired")
+        for queue in self._ranking.queues:
+            self.evict(itertools.takewhile(lambda c: c.used_at <= deadline, queue), "expired")
 
     def make_room(self, shelf: Shelf, slots: int) -> bool:
         """Whether `shelf` now has that many free slots. If not, leases are in the way."""
@@ -117,7 +138,7 @@ class RamTier:
         while shelf.free_slots < slots:
             if self.grow(shelf) or self._shed_segment(keep=shelf) is not None:
                 continue
-            if not self._evict_oldest((slots - shelf.free_slots) * shelf.block_bytes, "full"):
+            if not self._evict_lowest((slots - shelf.free_slots) * shelf.block_bytes, "full"):
                 return False
         return True
 
@@ -166,7 +187,7 @@ class RamTier:
 
     def trim(self, cause: str) -> None:
         if self.held > self.limit:
-            self._evict_oldest(self.held - self.limit, cause)
+            self._evict_lowest(self.held - self.limit, cause)
 
     def give_back(self, cause: str) -> None:
         """Drops the oldest copies, and closes segments, until the budget is kept."""
@@ -177,7 +198,7 @@ class RamTier:
                 moved += shed
             elif self.mapped - self.held > self._largest_segments():
                 return  # There is room enough, but every segment holds a lease just now.
-            elif not self._evict_oldest(4 * MIB, cause):
+            elif not self._evict_lowest(4 * MIB, cause):
                 return
 
     def _largest_segments(self) -> int:

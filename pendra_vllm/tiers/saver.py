@@ -16,6 +16,7 @@ from .shelf import Copy, Shelf
 
 GATHER_SECONDS = 2.0  # Decoding yields one block at a time; don't give each a file.
 PAUSE_AFTER_ERROR_SECONDS = 2.0
+STUCK_SECONDS = 10.0
 WRITES_AT_ONCE = 2
 MAX_BACKLOG = 16 * GIB
 MAX_PENDING_RUNS = 2048
@@ -30,6 +31,7 @@ class PendingRun:
     opened_at: float
     copies: list[Copy] = field(default_factory=list)
     disk: DiskTier | None = None  # Once it is being written.
+    written_from: float = 0.0
 
     @property
     def rank(self) -> tuple[bool, int]:
@@ -93,6 +95,9 @@ class Saver:
 
     def _has_pending(self, chain: int) -> bool:
         return any(run.chain == chain for run in (*self._queue, *self._writing))
+
+    def is_stuck(self) -> bool:
+        return any(self._clock() - run.written_from > STUCK_SECONDS for run in self._writing)
 
     def is_out_of_budget(self) -> bool:
         return self.budget.allowance(self._clock(), reused=False) < self.budget.daily / 100
@@ -180,7 +185,7 @@ class Saver:
             self._skip(self._queue.pop(0), "error")  # Files that can't be deleted take the room.
             return True
         self._writing[self._queue.pop(0)] = footprint(size)
-        run.disk = disk
+        run.disk, run.written_from = disk, self._clock()
         disk.in_flux += footprint(size)
         self.budget.spend(size)
         name = disk.folder.next_name()

@@ -3,6 +3,7 @@
 import msgspec
 
 from ..rules.keys import Layout
+from .eviction import History
 from .segment import Segment
 
 
@@ -35,6 +36,7 @@ class Shelf:
         self.numa_nodes: dict[int, int] = {}
         self.copies: dict[bytes, Copy] = {}
         self.owners: dict[Segment, list[Copy | None]] = {}
+        self.history = History(0)
         self.free_slots = 0
         self.wanted_at = float("-inf")
         self._roomy: dict[Segment, None] = {}

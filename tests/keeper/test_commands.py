@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -168,3 +169,30 @@ def test_no_command_waits_for_torch_or_vllm(host, command):
     modules = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in modules
     assert not modules & {"torch", "vllm", "numpy"}
+
+
+def test_changes_that_leave_the_disk_in_use_erase_nothing(host, tmp_path):
+    host.start_keeper()
+    with Borrower(host) as engine:
+        engine.store(keys_of("saved", 4))
+    host.settle()
+    files = host.files()
+    (tmp_path / "link").symlink_to(host.cache_dir)
+    (tmp_path / "file").touch()
+    host.run("config", "set", "cache_dir", tmp_path / "link")
+    assert host.run("config", "set", "cache_dir", tmp_path / "file", check=False).returncode == 2
+    host.run("config", "set", "cache_dir", host.cache_dir)
+    host.shut_down()
+    host.run("config", "unset", "cache_dir")
+    host.run("config", "set", "ttl", "48h", PENDRA_KV_CACHE="memory")
+    assert host.files() == files
+
+
+def test_a_file_that_is_empty_for_a_moment_changes_nothing(host):
+    host.run("config", "set", "mode", "memory")
+    host.start_keeper()
+    text = host.home.settings_file.read_text()
+    host.home.settings_file.write_text("")
+    time.sleep(1)
+    assert host.status().mode == "memory"
+    host.home.settings_file.write_text(text)

@@ -182,3 +182,18 @@ def test_an_engine_in_another_mode_deletes_only_its_own_models_copies(host):
         eventually(lambda: len(host.files()) == 1)
         assert engine.tiers(keys) == "rrrr"
     assert saved_after_restart(host, keys, model="b") == ["dddd"]
+
+
+def test_the_cap_holds_over_restarts_and_folders_stay_small(host):
+    host.home.write_setting("disk_cap", "48MiB")
+    for start in range(2):
+        keeper = host.start_keeper()
+        with Borrower(host) as engine:
+            for number in range(3 * 48 * MIB // BLOCK):
+                engine.store(keys_of((start, number), 1))
+            assert host.settle().disk_written_bytes >= 3 * 48 * MIB
+            sizes = [path.stat().st_blocks * 512 for path in host.cache_dir.rglob("*")]
+            assert 40 * MIB < sum(sizes) <= 48 * MIB
+            assert max(len(names) for _, _, names in os.walk(host.cache_dir)) <= 128
+        keeper.kill()
+        eventually(lambda: host.status() is None)

@@ -126,3 +126,13 @@ def test_a_client_that_talks_nonsense_is_hung_up_on(host, junk):
         client.sendall(junk)
         assert client.recv(1) == b""
     assert host.status()
+
+
+def test_a_share_just_over_a_power_of_two_takes_no_more_than_it_says(host):
+    keeper = host.start_keeper(PENDRA_KV_RAM="130MiB", PENDRA_KV_CACHE="memory")
+    with Borrower(host) as engine:
+        for number in range(20):
+            engine.store(keys_of(number, 64))
+        status = host.status()
+        assert status.tiers["ram"].held_bytes == status.ram_mapped_bytes == 130 * MIB
+        assert keeper.memory_info().rss < 130 * MIB + 100 * 10**6

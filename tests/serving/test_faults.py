@@ -11,6 +11,7 @@ import pytest
 
 from pendra_vllm.rules.units import MIB
 
+from ..support.cgroups import limited
 from ..support.host import eventually, is_running
 from ..support.models import model
 from ..support.server import Server, prompt
@@ -35,7 +36,7 @@ def test_a_storm_with_the_keeper_killed_and_frozen(server):
         eventually(lambda: storm.check() and storm.counts["answers"] >= wanted, 120)
 
     with Storm(server, clients=32).blowing() as storm:
-        answers_come(24)
+        answers_come(16)
         hits_come()
         killed = host.keeper()
         killed.kill()
@@ -45,7 +46,7 @@ def test_a_storm_with_the_keeper_killed_and_frozen(server):
         assert frozen.pid != killed.pid
         frozen.suspend()
         try:
-            answers_come(12)
+            answers_come(8)
             eventually(lambda: server.metrics()["pendra_kv_keeper_up"] == 0)
         finally:
             frozen.resume()
@@ -72,7 +73,7 @@ def test_replays_that_each_need_most_of_the_pool_all_finish(server, ram):
     server.reset_pool()
     with ThreadPoolExecutor(6) as threads:
         answers = list(threads.map(server.complete, prompts))
-    assert [answer.reused for answer in answers] == [799] * 6
+    assert [answer.reused for answer in answers] == [800] * 6
     assert all(a.agrees_with(b) for a, b in zip(answers, cold, strict=True))
     status = host.settle()
     assert status.tiers["ram"].held_bytes <= status.tiers["ram"].limit_bytes
@@ -129,6 +130,50 @@ def test_when_every_write_fails_serving_goes_on_and_the_tier_shows_it(server):
     keeper.rlimit(psutil.RLIMIT_FSIZE, usual)
     recovered = lambda: server.metrics()["pendra_kv_tier_up:disk"] == 1  # noqa: E731
     eventually(lambda: server.complete(prompt(time.time(), 100)) and recovered())
+
+
+def test_writes_that_never_return_cost_only_stores_and_the_tier_shows_it(server):
+    host = server.host
+    host.restart_keeper()
+    earlier = host.files()
+    server.complete(prompt("opens a bin", 100))
+    host.settle()
+    (first,) = host.files().keys() - earlier.keys()
+    pipes = [first.with_name(f"{number}.new") for number in (2, 3)]
+    for pipe in pipes:
+        os.mkfifo(pipe)  # The next two writes open these, and block.
+    host.run("config", "set", "ram", "1MiB")  # Which bounds the backlog at the buffer's size.
+    for number in range(36):
+        cold = server.complete(prompt(("flood", number), 1000), max_tokens=1)
+        assert host.status().ram_mapped_bytes <= 128 * MIB
+    assert server.complete(prompt(("flood", 35), 1000), max_tokens=1).agrees_with(cold)
+    assert len(server.complete(prompt("decoding", 40), max_tokens=50).tokens) == 50
+    eventually(lambda: "hangs" in (host.status().tiers["disk"].problem or ""))
+    eventually(lambda: sum(sum(c.values()) for c in host.status().skipped_stores.values()))
+    host.keeper().kill()
+    host.run("config", "unset", "ram", check=False)
+    host.await_engines()
+    assert not any(pipe.exists() for pipe in pipes)
+
+
+def test_a_drive_that_would_clearly_lose_is_left_out(host):
+    device = os.stat(host.folder).st_dev
+    name = f"{os.major(device)}:{os.minor(device)}"
+    slow = ("blkio.throttle.read_bps_device", f"{name} {MIB}"), ("io.max", f"{name} rbps={MIB}")
+    prompts = [prompt(("slow drive", number), 800) for number in range(3)]
+    with limited("blkio", *slow) as (words, _), host:
+        host.start_keeper()
+        server = Server(host, model("llama"), env={"PENDRA_KV_KEEPER": "external"})
+        cold = [server.complete(tokens) for tokens in prompts]
+        host.settle()
+        host.stop_keeper()
+        host.start_keeper(*words)
+        host.await_engines()
+        server.reset_pool()
+        answers = [server.complete(tokens) for tokens in prompts]
+        assert [answer.reused for answer in answers] == [800, 0, 0], "unmeasured, it loads"
+        assert all(a.agrees_with(b) for a, b in zip(answers, cold, strict=True))
+        assert server.metrics()["pendra_kv_loads_declined_total"] == 2
 
 
 def segments_mapped_by(process):

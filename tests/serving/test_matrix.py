@@ -76,6 +76,7 @@ ROWS = {
     "no prefix caching": Row(flags="--no-enable-prefix-caching"),
     "worker in its own process": Row(env=OWN_PROCESSES),
     "gpu model runner": Row(env=GPU_RUNNER, plain=True),
+    "speculative hybrid": Row("granite", f"--speculative-config {NGRAM}", GPU_RUNNER, plain=True),
     "speculative decoding": Row(flags=f"--speculative-config {NGRAM}", env=GPU_RUNNER, plain=True),
 }
 

@@ -1,11 +1,9 @@
 """RAM goes back under pressure, and the disk tier works without any."""
 
 import contextlib
-import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -14,6 +12,7 @@ from pendra_vllm.keeper.host import memory_cgroups, read_memory
 from pendra_vllm.rules.budgets import NO_SPARE_MEMORY, ram_margin
 from pendra_vllm.rules.units import GIB, MIB
 
+from ..support.cgroups import limited
 from ..support.host import eventually
 from ..support.models import model
 from ..support.server import Server, prompt
@@ -53,28 +52,12 @@ def limit(request):
     if getattr(request, "param", "cgroup") == "machine":
         yield [], memory_cgroups()
         return
-    for kind, parent in memory_cgroups():
-        folder = parent / f"pendra-test-{os.getpid()}"
-        name = "memory.max" if kind == "cgroup2" else "memory.limit_in_bytes"
-        if not (parent / "cgroup.procs").exists() or str(os.getpid()) not in _members(parent):
-            continue
-        try:
-            folder.mkdir()
-            with open(os.open(folder / name, os.O_WRONLY), "w") as file:
-                file.write(str(5 * GIB))
-        except OSError:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-            continue
-        yield ["sh", "-c", f'echo $$ > {folder}/cgroup.procs && exec "$@"', "sh"], [(kind, folder)]
-        eventually(lambda: not _members(folder))  # noqa: B023
-        folder.rmdir()
-        return
-    pytest.skip("needs the right to make a memory cgroup inside its own")
-
-
-def _members(cgroup):
-    return Path(cgroup, "cgroup.procs").read_text().split()
+    size = str(5 * GIB)
+    with limited("memory", ("memory.limit_in_bytes", size), ("memory.max", size)) as (
+        words,
+        cgroup,
+    ):
+        yield words, [cgroup]
 
 
 @contextlib.contextmanager

@@ -154,6 +154,18 @@ def test_private_copies_are_not_written_on_a_switch(server):
     assert not host.files()
 
 
+def test_a_request_that_began_private_stays_so_through_a_switch(server):
+    host = server.host
+    host.run("config", "set", "private", "all")
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(server.complete, prompt("spans it", 200), max_tokens=300)
+        eventually(lambda: host.status().tiers["ram"].held_bytes)
+        host.run("config", "set", "private", "marked")
+        assert not running.done()
+    host.settle()
+    assert not host.files()
+
+
 def test_copies_survive_sleep_and_wake(server):
     cold = server.complete(prompt("sleep"))
     server.post("/sleep", params={"level": 1})

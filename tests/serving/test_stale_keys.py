@@ -3,6 +3,8 @@
 import os
 import shutil
 
+import pytest
+
 from ..support.models import model
 from ..support.server import Server, prompt
 
@@ -94,3 +96,26 @@ def test_an_adapters_content_is_part_of_its_keys(host, tmp_path):
         answer, tiers = server.complete_from(TOKENS, model="tuned")
         assert tiers == {"ram": 1024}
         assert answer.agrees_with(second)
+
+
+@pytest.mark.slow
+def test_another_parallel_layout_or_block_size_misses(host):
+    assert reused_by(host, model("llama")) == 0
+    assert reused_by(host, model("llama"), "--block-size", "64") == 0
+    with Server(
+        host, model("llama"), "-tp", "2", env={"VLLM_ENABLE_V1_MULTIPROCESSING": None}
+    ) as s:
+        assert s.complete(TOKENS).reused == 0
+    assert reused_by(host, model("llama")) == 1024
+
+
+@pytest.mark.slow
+def test_block_hashes_that_change_at_each_start_are_named_and_not_saved(host):
+    flags = ("--prefix-caching-hash-algo", "xxhash")
+    with Server(host, model("llama"), *flags, env={"PYTHONHASHSEED": None}) as server:
+        server.complete(TOKENS)
+        server.reset_pool()
+        assert server.complete_from(TOKENS)[1] == {"ram": 1024}
+        assert "differ at each start unless PYTHONHASHSEED is set" in server.log()
+    host.shut_down()
+    assert not host.files()

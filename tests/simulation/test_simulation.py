@@ -18,7 +18,7 @@ def test_the_invariants_hold(seed):
         (leases, "may_use_disk", lambda policy, private: policy.mode == "memory+nvme"),
         (leases, "AFTERLIFE_SECONDS", 0),
         (runfile, "xxh3_64_digest", lambda data: bytes(8)),
-        (ram.RamTier, "_evictable", lambda tier: iter(())),
+        (ram.RamTier, "_evictable", lambda tier, cause: iter(())),
     ],
     ids=["private saved", "dead worker's slots reused", "no checksums", "no eviction"],
 )

@@ -70,11 +70,13 @@ class Host:
     def keeper(self):
         return psutil.Process(eventually(self.status, what="a keeper").keeper_pid)
 
-    def start_keeper(self, *prefix, **variables):
+    def start_keeper(self, *prefix, indexed=True, **variables):
         with self.home.log_file.open("ab") as log:
             command = [*prefix, BIN / "pendra-vllm", "keeper"]
             self._keepers.append(subprocess.Popen(command, env=self.env | variables, stderr=log))
-        eventually(lambda: (status := self.status()) and status.indexed, what="a keeper")
+        eventually(
+            lambda: (status := self.status()) and (status.indexed or not indexed), what="a keeper"
+        )
         return self.keeper()
 
     def settle(self):

@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 
 import httpx
@@ -36,6 +37,7 @@ FLAGS = (
 ).split()
 PENDRA = ("--kv-connector", "pendra")
 TOLERANCE = 1e-3
+_ordering = threading.Lock()
 _log_numbers = itertools.count(1)
 
 
@@ -82,7 +84,7 @@ class StartFailed(Exception):
 
 class Server:
     def __init__(
-        self, host, model, *flags, connector=PENDRA, env=None, plain=False, engines=1, prefix=()
+        self, host, model, *flags, connector=PENDRA, env=None, plain=False, engines=1, programs=BIN
     ):
         """`plain` runs the `vllm` command itself, at thrice the time of a preloaded start."""
         self.host = host
@@ -91,18 +93,19 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self.log_file = host.folder / f"server-{next(_log_numbers)}.log"
-        words = [BIN / "vllm", "serve", model, "--port", self.port, *FLAGS, *flags, *connector]
+        words = [programs / "vllm", "serve", model, "--port", self.port, *FLAGS, *flags, *connector]
         argv = list(map(str, words))
         env = {k: v for k, v in (host.env | RIG_ENV | (env or {})).items() if v is not None}
         if plain:
             with self.log_file.open("wb") as log:
                 self.process = psutil.Popen(
-                    [*prefix, *argv], env=env, stdout=log, stderr=log, start_new_session=True
+                    argv, env=env, stdout=log, stderr=log, start_new_session=True
                 )
         else:
             order = {"argv": argv, "env": env, "log": str(self.log_file)}
-            print(json.dumps(order), file=_preloaded().stdin, flush=True)
-            self.process = psutil.Process(int(_preloaded().stdout.readline()))
+            with _ordering:
+                print(json.dumps(order), file=_preloaded().stdin, flush=True)
+                self.process = psutil.Process(int(_preloaded().stdout.readline()))
         host.servers.append(self)
         eventually(self._is_up, 600, "the server's start")
 

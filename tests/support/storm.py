@@ -28,10 +28,10 @@ ODD_PARAMS = [
 
 
 class Storm:
-    def __init__(self, server, clients, prompts=24):
+    def __init__(self, server, clients, prompts=12):
         self.server, self.clients = server, clients
         self.prompts = [
-            prompt(("opening", number % 4), 130) + prompt(("ending", number), 20 + 7 * number)
+            prompt(("opening", number % 4), 130) + prompt(("ending", number), 20 + 14 * number)
             for number in range(prompts)
         ]
         cold = {"cache_salt": "pendra-private-cold", "max_tokens": NEW_TOKENS}

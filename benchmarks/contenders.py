@@ -1,0 +1,154 @@
+"""Ours and the peers, each as a real `vllm serve` with a scratch folder of its own."""
+
+import contextlib
+import json
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import httpx
+
+from tests.support.host import Host, eventually
+from tests.support.models import ROOT
+from tests.support.server import PENDRA, Server, free_port
+
+from . import measure
+
+LMCACHE_BIN = ROOT / "build" / "lmcache" / "bin"
+PEER_RAM_BYTES = 2 * 2**30
+
+
+def _transfer(connector: str, extra: dict[str, object], **more: str) -> tuple[str, str]:
+    config = {"kv_connector": connector, "kv_role": "kv_both", "kv_connector_extra_config": extra}
+    return "--kv-transfer-config", json.dumps(config | more)
+
+
+class Contender:
+    """With no connector."""
+
+    name = "no connector"
+    has_ram = has_disk = False
+
+    def __init__(self, folder: Path, model: str | Path, flags: Sequence[str]) -> None:
+        self.host = Host(folder / re.sub(r"\W+", "-", self.name))
+        self.saved = self.host.cache_dir
+        self._model, self._flags = model, flags
+
+    def _serve(self, connector: Sequence[str], **options: object) -> None:
+        options.setdefault("engines", 0)
+        self.server = Server(self.host, self._model, *self._flags, connector=connector, **options)
+
+    def start(self) -> None:
+        self._serve(())
+
+    def rest(self) -> None:
+        """Until its background work has ended, so that it can't slow another's turn."""
+        measure.wait_for_idle_cores()
+
+    def stop(self) -> None:
+        self.host.shut_down()
+
+
+class Pendra(Contender):
+    name = "Pendra"
+    has_ram = has_disk = True
+
+    def start(self) -> None:
+        self.host.home.write_setting("disk_cap", "20GB")
+        self._serve(PENDRA, engines=1)
+
+
+class OwnRam(Contender):
+    name = "vLLM RAM"
+    has_ram = True
+
+    def extra(self) -> dict[str, object]:
+        return {"cpu_bytes_to_use": PEER_RAM_BYTES, "offload_prompt_only": False}
+
+    def start(self) -> None:
+        self._serve(_transfer("OffloadingConnector", self.extra()))
+
+    def stop(self) -> None:
+        log = self.server.log() if self.host.servers else ""
+        super().stop()
+        for name in set(re.findall(r"/dev/shm/vllm_offload_[\w-]+\.mmap", log)):
+            Path(name).unlink(missing_ok=True)  # It leaves these behind.
+
+
+class OwnRamSync(OwnRam):
+    """Loads within the step: quicker alone, but it holds up every other request meanwhile."""
+
+    name = "vLLM RAM, sync loads"
+
+    def extra(self) -> dict[str, object]:
+        return super().extra() | {"sync_load_budget_bytes": 2**30}
+
+
+class OwnDisk(OwnRam):
+    name = "vLLM RAM + fs"
+    has_disk = True
+
+    def extra(self) -> dict[str, object]:
+        tiers = [{"type": "fs", "root_dir": str(self.saved)}]
+        return super().extra() | {"spec_name": "TieringOffloadingSpec", "secondary_tiers": tiers}
+
+
+class LmCache(Contender):
+    name = "LMCache"
+    has_ram = has_disk = True
+    _process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        port, http_port = free_port(), free_port()
+        self.saved.mkdir(exist_ok=True)
+        env = {"LMCACHE_TRACK_USAGE": "false", "PYTHONPATH": str(Path(__file__).parent / "lmcache")}
+        disk = {"type": "fs_native", "base_path": str(self.saved), "use_odirect": True}
+        size = PEER_RAM_BYTES >> 30
+        words = (
+            f"server --host 127.0.0.1 --port {port} --http-host 127.0.0.1 --http-port {http_port} "
+            f"--disable-observability --l1-size-gb {size} --l1-init-size-gb {size} "
+            "--eviction-policy LRU --l2-adapter"
+        ).split()
+        with (self.host.folder / "lmcache.log").open("ab") as log:
+            command = [LMCACHE_BIN / "lmcache", *words, json.dumps(disk)]
+            self._process = subprocess.Popen(
+                command, env=self.host.env | env, stdout=log, stderr=log
+            )
+
+        def answers() -> bool:
+            measure.require(self._process and self._process.poll() is None, "LMCache has exited")
+            with contextlib.suppress(httpx.TransportError):
+                return bool(httpx.get(f"http://127.0.0.1:{http_port}/", trust_env=False))
+            return False
+
+        eventually(answers, 300, "LMCache's server")
+        extra = {"host": "tcp://127.0.0.1", "port": port, "mp_transfer_mode": "lmcache_driven"}
+        connector = _transfer(
+            "LMCacheMPConnector",
+            {f"lmcache.mp.{name}": value for name, value in extra.items()},
+            kv_connector_module_path="lmcache_on_vllm_036",
+        )
+        self._serve(connector, env=env, plain=True, programs=LMCACHE_BIN)
+
+    def stop(self) -> None:
+        pids = [p.pid for s in self.host.servers for p in s.process.children(recursive=True)]
+        super().stop()
+        if self._process is not None:
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(10)
+            self._process.kill()
+            self._process.wait()
+        for path in (path for pid in pids for path in Path("/dev/shm").glob(f"lmcache_kv_{pid}_*")):
+            path.unlink()  # On a CPU it leaves its whole pool behind.
+
+
+CONTENDERS = {
+    "pendra": Pendra,
+    "none": Contender,
+    "ram": OwnRam,
+    "ram-sync": OwnRamSync,
+    "fs": OwnDisk,
+    "lmcache": LmCache,
+}

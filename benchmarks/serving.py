@@ -1,0 +1,122 @@
+"""Ours and the peers through real `vllm serve`, interleaved in one run."""
+
+import argparse
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pendra_vllm.rules.units import KIB
+from tests.support.models import CHAT_MODEL, model
+
+from . import measure, report, workloads
+from .contenders import CONTENDERS, Contender
+from .disk import add_folder_option
+from .workloads import FirstTokens, Samples
+
+# Just past a multiple of 256, which is LMCache's chunk.
+SHORT, LONG = 2050, 7940
+WIDE_TOKEN_BYTES = 64 * KIB
+CHAT_POOL_TOKENS = 3200
+
+
+def _pool(tokens: int) -> list[str]:
+    return ["--kv-cache-memory-bytes", str(tokens * WIDE_TOKEN_BYTES)]
+
+
+def _start(contenders: Sequence[Contender]) -> None:
+    print("Starting:", ", ".join(contender.name for contender in contenders), flush=True)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda contender: contender.start(), reversed(contenders)))
+    for contender in contenders:
+        workloads.warm_up(contender)
+
+
+class Run:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.samples: Samples = {}
+
+    @contextlib.contextmanager
+    def _serving(self, served: str | Path, flags: Sequence[str]) -> Iterator[list[Contender]]:
+        self.options.folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(
+                tempfile.TemporaryDirectory(dir=self.options.folder.resolve())
+            )
+            contenders = [
+                CONTENDERS[name](Path(folder), served, flags) for name in self.options.only
+            ]
+            for contender in contenders:
+                stack.callback(contender.stop)
+            _start(contenders)
+            yield contenders
+
+    def _first_tokens(
+        self,
+        contenders: list[Contender],
+        parts: dict[str, FirstTokens],
+        between: Callable[[], None],
+    ) -> None:
+        for name, part in parts.items():
+            print(f"Timing {name}", flush=True)
+            part.misses_and_memory_hits(contenders)
+        between()
+        for contender in contenders:
+            contender.rest()
+            contender.stop()
+        if restarted := [contender for contender in contenders if contender.has_disk]:
+            _start(restarted)
+            for contender in restarted:
+                measure.drop_page_cache(contender.saved)
+            for part in parts.values():
+                part.disk_hits(restarted)
+        for name, part in parts.items():
+            self.samples |= {
+                (f"{name}: {kind}, ms", who): v for (kind, who), v in part.samples.items()
+            }
+
+    def wide(self) -> None:
+        def others() -> None:
+            print("Timing decoding", flush=True)
+            self.samples |= workloads.decoding(contenders, rounds)
+            self.samples |= workloads.stalls([c for c in contenders if c.has_ram], SHORT, rounds)
+
+        rounds = self.options.rounds
+        parts = {f"wide, {SHORT:,} tokens": FirstTokens(SHORT, rounds)}
+        if self.options.long_rounds:
+            parts[f"wide, {LONG:,} tokens"] = FirstTokens(LONG, self.options.long_rounds)
+        with self._serving(model("wide"), ["--max-model-len", "8192", *_pool(9216)]) as contenders:
+            self._first_tokens(contenders, parts, others)
+
+    def smol(self) -> None:
+        parts = {f"SmolLM2, {SHORT:,} tokens": FirstTokens(SHORT, self.options.long_rounds or 1)}
+        with self._serving(CHAT_MODEL, []) as contenders:
+            self._first_tokens(contenders, parts, lambda: None)
+
+    def chat(self) -> None:
+        flags = ["--max-model-len", "2048", *_pool(CHAT_POOL_TOKENS)]
+        with self._serving(model("wide"), flags) as contenders:
+            print("Timing the chat", flush=True)
+            self.samples |= workloads.chat(contenders, CHAT_POOL_TOKENS)
+
+
+def main() -> None:
+    parts = ["wide", "smol", "chat"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--rounds", type=measure.positive, default=7)
+    parser.add_argument("--long-rounds", type=int, default=3, help="for prompts of slow prefill")
+    parser.add_argument("--out", type=Path, default="build/bench")
+    add_folder_option(parser)
+    run = Run(parser.parse_args())
+    for part in run.options.parts:
+        getattr(run, part)()
+        report.write(run.samples, run.options.out)
+    print(f"\n{report.table(run.samples)}\n{measure.machine()}. Also in {run.options.out}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""What each contender is asked to do. They take turns, so that drift hits all alike."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from tests.support.server import prompt
+
+from . import measure
+from .contenders import Contender
+
+Samples = dict[tuple[str, str], list[float]]  # By what was measured, and whose it is.
+HIT_ROUNDS = 21
+STREAMS, STREAM_TOKENS = 16, 64
+USERS, TURNS, USERS_AT_ONCE = 20, 4, 4
+
+
+@dataclass
+class Reply:
+    arrivals: list[float]  # Seconds from the request to each part.
+    tokens: list[int]
+    reused: int
+
+
+def stream(contender: Contender, tokens: list[int], new_tokens: int = 1) -> Reply:
+    body = {"model": "model", "prompt": tokens, "max_tokens": new_tokens, "temperature": 0}
+    body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+    content, reply = json.dumps(body | {"return_token_ids": True}), Reply([], [], 0)
+    headers, began = {"content-type": "application/json"}, time.perf_counter()
+    with contender.server.http.stream(
+        "POST", "/v1/completions", content=content, headers=headers
+    ) as r:
+        measure.require(r.status_code == 200, f"{contender.name} answered {r.status_code}")
+        for line in r.iter_lines():
+            if line.startswith("data: {"):
+                arrived, part = time.perf_counter() - began, json.loads(line[6:])
+                if part["choices"]:
+                    reply.arrivals.append(arrived)
+                    reply.tokens += part["choices"][0]["token_ids"]
+                else:
+                    details = part["usage"].get("prompt_tokens_details") or {}
+                    reply.reused = details.get("cached_tokens") or 0
+    return reply
+
+
+def turns(contenders: Sequence[Contender], rounds: int) -> Iterator[tuple[int, Contender]]:
+    for number in range(rounds):
+        first = number % len(contenders)
+        for contender in (*contenders[first:], *contenders[:first]):
+            contender.rest()
+            yield number, contender
+
+
+def warm_up(contender: Contender) -> None:
+    """Every path once: a miss, a hit in the pool, and one past it."""
+    tokens = prompt(("warm-up", time.time()), 270)
+    for _ in range(2):
+        stream(contender, tokens, 2)
+    contender.rest()
+    contender.server.reset_pool()
+    stream(contender, tokens, 2)
+
+
+class FirstTokens:
+    def __init__(self, length: int, prompts: int) -> None:
+        self._prompts = [prompt((length, number), length) for number in range(prompts)]
+        self._length = length
+        self._first: dict[int, list[int]] = {}
+        self.samples: Samples = defaultdict(list)
+
+    def _time(self, kind: str, contender: Contender, number: int) -> None:
+        reply = stream(contender, self._prompts[number])
+        wanted = 0 if kind == "miss" else self._length // 256 * 256
+        where = f"{contender.name}'s {kind} at {self._length} tokens"
+        measure.require(reply.reused == wanted, f"{where} reused {reply.reused}, not {wanted}")
+        agrees = self._first.setdefault(number, reply.tokens) == reply.tokens
+        measure.require(agrees, f"{where} gave another token")
+        self.samples[kind, contender.name].append(reply.arrivals[0] * 1000)
+
+    def misses_and_memory_hits(self, contenders: Sequence[Contender]) -> None:
+        for number, contender in turns(contenders, len(self._prompts)):
+            self._time("miss", contender, number)
+        last = len(self._prompts) - 1
+        for _, contender in turns(contenders, HIT_ROUNDS):
+            self._time("pool hit", contender, last)
+            if contender.has_ram:
+                contender.server.reset_pool()
+                contender.rest()
+                self._time("RAM hit", contender, last)
+
+    def disk_hits(self, restarted: Sequence[Contender]) -> None:
+        for number, contender in turns(restarted, len(self._prompts)):
+            time.sleep(1)  # As between a returning user and the next.
+            self._time("disk hit", contender, number)
+
+
+def decoding(contenders: Sequence[Contender], rounds: int) -> Samples:
+    samples: Samples = defaultdict(list)
+    for number, contender in turns(contenders, rounds):
+        prompts = [prompt(("stream", number, index), 20) for index in range(STREAMS)]
+        with ThreadPoolExecutor(STREAMS) as threads:
+            began = time.perf_counter()
+            list(threads.map(partial(stream, contender, new_tokens=STREAM_TOKENS), prompts))
+            rate = STREAMS * STREAM_TOKENS / (time.perf_counter() - began)
+        samples[f"tokens/s at {STREAMS} streams", contender.name].append(rate)
+    return samples
+
+
+def stalls(contenders: Sequence[Contender], length: int, rounds: int) -> Samples:
+    """The longest gap in one user's decoding, while another's long prompt loads from RAM."""
+    samples: Samples = defaultdict(list)
+    tokens = prompt((length, "stall"), length)
+    for _, contender in turns(contenders, 1):
+        stream(contender, tokens)
+    for number, contender in turns(contenders, rounds):
+        contender.server.reset_pool()
+        with ThreadPoolExecutor() as threads:
+            talking = threads.submit(stream, contender, prompt(("talk", number), 20), 60)
+            time.sleep(0.15)
+            measure.require(stream(contender, tokens).reused, f"{contender.name} missed")
+            arrivals = talking.result().arrivals
+        gaps = map(float.__sub__, arrivals[1:], arrivals)
+        samples["longest gap in decoding beside a load, ms", contender.name].append(
+            max(gaps) * 1000
+        )
+    return samples
+
+
+def chat(contenders: Sequence[Contender], pool_tokens: int) -> Samples:
+    """Users whose histories add up to five times the pool. First turns are left out."""
+    samples: Samples = defaultdict(list)
+    opening = 5 * pool_tokens // USERS
+    for turn, contender in turns(contenders, TURNS):
+        # Scripted, so that every contender gets the very same prompts.
+        prompts = [prompt(("user", user), opening + 48 * turn) for user in range(USERS)]
+        with ThreadPoolExecutor(USERS_AT_ONCE) as threads:
+            began = time.perf_counter()
+            replies = list(threads.map(partial(stream, contender, new_tokens=16), prompts))
+            seconds = time.perf_counter() - began
+        if turn:
+            samples["chat, turns/s", contender.name].append(USERS / seconds)
+            samples["chat, first token, ms", contender.name] += [
+                r.arrivals[0] * 1000 for r in replies
+            ]
+    return samples

@@ -1,0 +1,48 @@
+"""Never slower than computing: a slow or busy drive is left out of a request."""
+
+import time
+
+from ..keeper.protocol import Tier
+from ..rules.rates import Rate, loading_clearly_loses
+from .requests import Tracked
+
+MIN_MEASURED_TOKENS = 128  # Below this, a step's fixed cost is all that shows.
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.block_bytes = 0
+        self._prefill = Rate(time.monotonic)
+        self._prefilling: dict[Tracked, tuple[int, float]] = {}
+        self._loading: dict[Tracked, int] = {}  # Blocks on their way from the disk.
+
+    def prefill_began(self, tracked: Tracked, reused_tokens: int) -> None:
+        if (tokens := tracked.request.num_prompt_tokens - reused_tokens) >= MIN_MEASURED_TOKENS:
+            self._prefilling[tracked] = tokens, time.monotonic()
+
+    def load_began(self, tracked: Tracked, disk_blocks: int) -> None:
+        if disk_blocks:
+            self._loading[tracked] = disk_blocks
+
+    def step_ended(self) -> None:
+        for tracked, (tokens, began_at) in list(self._prefilling.items()):
+            request = tracked.request
+            if request.num_output_tokens or request.is_finished():
+                del self._prefilling[tracked]
+                if request.num_computed_tokens >= request.num_prompt_tokens:
+                    self._prefill.record(tokens, began_at)
+        if self._loading:
+            self._loading = {t: blocks for t, blocks in self._loading.items() if t.load_began}
+
+    def should_compute(self, tiers: bytes, tokens: int, disk_rate: float | None) -> bool:
+        """`tiers` are those of the keys of `tokens` tokens. With no measurement yet, it loads."""
+        if not disk_rate or (prefill_rate := self._prefill.recent()) is None:
+            return False
+        if (first := tiers.find(Tier.DISK)) < 0:
+            return False
+        saved_tokens = tokens * (len(tiers.rstrip(b"\0")) - first) / len(tiers)
+        blocks = tiers.count(Tier.DISK) + sum(self._loading.values())
+        queued_tokens = sum(tokens for tokens, _ in self._prefilling.values())
+        return loading_clearly_loses(
+            blocks * self.block_bytes / disk_rate, (saved_tokens + queued_tokens) / prefill_rate
+        )

@@ -1,0 +1,38 @@
+"""A cgroup inside the test's own, to put a limit on a process that the test starts."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+
+from .host import eventually
+
+
+def _own_cgroup(controller):
+    """Its kind and folder."""
+    rows = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    paths = {name: path.lstrip("/") for _, names, path in rows for name in names.split(",")}
+    if controller in paths:
+        return "cgroup", Path("/sys/fs/cgroup", controller, paths[controller])
+    return "cgroup2", Path("/sys/fs/cgroup", paths.get("", ""))
+
+
+@contextlib.contextmanager
+def limited(controller, v1, v2):
+    """`v1` and `v2` each name a file and its text. Yields the words that run a command inside."""
+    kind, parent = _own_cgroup(controller)
+    folder, (name, text) = parent / f"pendra-test-{os.getpid()}", v1 if kind == "cgroup" else v2
+    try:
+        folder.mkdir()
+        with open(os.open(folder / name, os.O_WRONLY), "w") as file:
+            file.write(text)
+    except OSError:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+        pytest.skip(f"needs the right to make a {controller} cgroup inside its own")
+    try:
+        yield ["sh", "-c", f'echo $$ > {folder}/cgroup.procs && exec "$@"', "sh"], (kind, folder)
+    finally:
+        eventually(lambda: not (folder / "cgroup.procs").read_text())
+        folder.rmdir()
