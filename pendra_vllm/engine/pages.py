@@ -1,50 +1,52 @@
 """Narrows packed rows to each KV group's own pages.
 
 Where layers interleave within a block, vLLM offers the whole row for every group. The rest of
-the row holds whatever its last owner left, and that may have been a private request.
+the row holds whatever its last owner left, and that may have been a private request. vLLM also
+takes any gap between a layer's pages for such a row, and sees none between Mamba states. So
+wherever there is a gap, the layers' own views say where the pages are.
 """
 
 from collections.abc import Mapping
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import get_offloading_group_ids
-from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.kv_cache_interface import KVCacheConfig, group_kernel_blocks
 from vllm.v1.kv_offload.base import CanonicalKVCacheRef, CanonicalKVCaches, CanonicalKVCacheTensor
+
+
+def _is_one_piece(page: torch.Tensor) -> bool:
+    last = sum((size - 1) * stride for size, stride in zip(page.shape, page.stride(), strict=True))
+    return last + 1 == page.numel()
 
 
 def narrow_packed_rows(
     caches: CanonicalKVCaches, layers: Mapping[str, torch.Tensor], config: KVCacheConfig
 ) -> bool:
     """Changes `caches` in place. False if blocks may still carry others' bytes."""
-    groups = [config.kv_cache_groups[id] for id in get_offloading_group_ids(config)]
-    owned = [sum(s.unpadded_page_size_bytes for s in g.kv_cache_specs.values()) for g in groups]
-    offered = [sum(ref.page_size_bytes for ref in refs) for refs in caches.group_data_refs]
-    if all(whole <= own for whole, own in zip(offered, owned, strict=True)):
+    groups = [config.kv_cache_groups[id].kv_cache_specs for id in get_offloading_group_ids(config)]
+    specs = {name: spec for group in groups for name, spec in group.items()}
+    views = {name: group_kernel_blocks(layers[name], config.num_blocks) for name in specs}
+    if all(v.stride(0) * v.itemsize <= specs[name].page_size_bytes for name, v in views.items()):
         return True
-    row = caches.tensors[0].tensor
-    if config.kv_cache_layout is None or not KVCacheLayout[config.kv_cache_layout].is_block_compact:
-        return False
-    spans_by_group = []
-    for group in groups:
-        spans: list[list[int]] = []
-        pages = {
-            (layers[name].data_ptr() - row.data_ptr(), spec.unpadded_page_size_bytes)
-            for name, spec in group.kv_cache_specs.items()
-        }
-        for start, size in sorted(pages):
-            if start < 0 or start + size > row.shape[1]:
-                return False
-            if spans and start <= spans[-1][1]:
-                spans[-1][1] = max(spans[-1][1], start + size)
-            else:
-                spans.append([start, start + size])
-        spans_by_group.append(spans)
+    # By address, since layers may share their KV.
+    owned = [{views[name].data_ptr(): views[name] for name in group} for group in groups]
+    if not all(_is_one_piece(view[0]) for view in views.values()):
+        row = caches.tensors[0].page_size_bytes
+        return all(sum(view[0].nbytes for view in own.values()) == row for own in owned)
     caches.tensors, caches.group_data_refs = [], []
-    for spans in spans_by_group:
-        refs = []
-        for start, end in spans:
-            refs.append(CanonicalKVCacheRef(len(caches.tensors), end - start))
-            caches.tensors.append(CanonicalKVCacheTensor(row[:, start:end], end - start))
-        caches.group_data_refs.append(refs)
+    for own in owned:
+        spans: list[torch.Tensor] = []
+        for address in sorted(own):
+            view = own[address].view(torch.int8)
+            size, stride = view[0].nbytes, view.stride(0)
+            adjacent = spans and spans[-1].data_ptr() + spans[-1].shape[1] == address
+            if adjacent and spans[-1].stride(0) == stride:
+                view = spans.pop()
+                size += view.shape[1]
+            spans.append(view.as_strided((config.num_blocks, size), (stride, 1)))
+        first = len(caches.tensors)
+        caches.tensors += [CanonicalKVCacheTensor(span, span.shape[1]) for span in spans]
+        caches.group_data_refs.append(
+            [CanonicalKVCacheRef(first + i, span.shape[1]) for i, span in enumerate(spans)]
+        )
     return True
