@@ -1,0 +1,202 @@
+"""The KV layouts that only GPU backends use, with vLLM's real scheduler and a real keeper."""
+
+import contextlib
+import gc
+import os
+import random
+from unittest.mock import patch
+
+import pytest
+
+from pendra_vllm.cli import control
+from pendra_vllm.engine import wraps
+from pendra_vllm.keeper.protocol import Clear
+
+CANARY = b"PRIVATE!"
+LENGTH, HIT = 165, 160  # Ten blocks, and part of another.
+MEMBERS = "LBHNC LBNHC LHBNC BLHNC BLNHC BHLNC".split()
+
+
+def layers(count, kind="full", **fields):
+    return [dict(kind=kind, **fields)] * count
+
+
+FULL = layers(3)
+UNEQUAL = layers(4) + layers(3, "window")
+PADDED = layers(3, head_size=40, page_size_padded=8192)
+MLA = layers(3, "mla")
+INDEXED = layers(2, "mla", state_content_bytes=584, alignment=576) + layers(2, "mla", head_size=66)
+CASES = {name: dict(layout=name, layers=FULL) for name in MEMBERS}
+CASES |= {f"{name}-unequal": dict(layout=name, layers=UNEQUAL) for name in MEMBERS}
+CASES |= {
+    "tp2": dict(layout="LBHNC", layers=FULL, ranks=2),
+    "mla": dict(layout="LBHNC", layers=MLA),
+    "mla-tp2": dict(layout="LBHNC", layers=MLA, ranks=2),
+    "mixed-pages": dict(layout="BLHNC", layers=INDEXED + layers(3, "window", head_size=24)),
+    "padded": dict(layout="LBHNC", layers=PADDED),
+    "padded-rows": dict(layout="BLNHC", layers=PADDED),
+    "odd-page": dict(layout="LBNHC", layers=layers(3, head_size=21)),
+    "kernel-blocks": dict(layout="LBHNC", layers=FULL, kernel_block=8),
+    # vLLM's offloading describes these two wrongly, and would restore other bytes.
+    "aligned-stride": dict(layout="LBHNC", layers=layers(3, block_stride_alignment=4608)),
+    "state-rows": dict(layout="BLHNC", layers=layers(3, "state", size=5000)),
+    "hybrid-rows": dict(layout="BLHNC", layers=FULL + layers(2, "state", size=5000)),
+}
+# A layer's page is in pieces, and the smaller group leaves part of the row to its last owner.
+UNSAVABLE = {"BHLNC-unequal"}
+
+
+def prompt(seed, length=LENGTH):
+    return random.Random(seed).choices(range(100, 49000), k=length)
+
+
+@pytest.fixture(scope="module")
+def harness(shared_host):
+    """Imported late: that is slow, and vLLM sets variables that servers would inherit."""
+    shared_host.env["PENDRA_KV_RAM"] = "128MiB"
+    variables = shared_host.env | {"VLLM_CONFIGURE_LOGGING": "0"}
+    wrapped = set(wraps._wrapped)
+    with patch.dict(os.environ, variables, clear=True):
+        from . import engine
+
+        threads = engine.torch.get_num_threads()
+        engine.torch.set_num_threads(1)
+        shared_host.start_keeper()
+        with patch.dict(vars(engine.utils)), patch.object(engine.weights, "_loaded", []):
+            yield engine
+    engine.torch.set_num_threads(threads)
+    for owner, name in wraps._wrapped - wrapped:
+        setattr(owner, name, getattr(owner, name).__wrapped__)
+        wraps._wrapped.remove((owner, name))
+    engine._model_config.cache_clear()
+    gc.collect()  # The workers' copy threads end with their engines.
+
+
+@pytest.fixture
+def host(harness, shared_host):
+    control.clear(shared_host.home, Clear())
+    return shared_host
+
+
+@pytest.fixture(scope="module")
+def start(harness):
+    @contextlib.contextmanager
+    def start(**case):
+        with contextlib.ExitStack() as stack:
+            yield harness.Engine(stack, **case)
+
+    return start
+
+
+@pytest.fixture(scope="class")
+def restarted(shared_host, start):
+    """One restart for all the layouts, each of which has stored a prompt before it."""
+    control.clear(shared_host.home, Clear())
+    for name, case in CASES.items():
+        with start(**case) as engine:
+            engine.wipe(b"a")
+            assert engine.run(prompt(name)) == {}
+    control.stop(shared_host.home)
+    shared_host.start_keeper()
+
+
+class TestAfterARestart:
+    @pytest.mark.parametrize("name", CASES)
+    def test_a_hit_restores_its_blocks_and_touches_no_others(self, restarted, start, name):
+        # Another filler for the load shows bytes that came along, as they do with a whole row.
+        filler = b"a" if name in UNSAVABLE else b"b"
+        with start(**CASES[name]) as engine:
+            engine.wipe(filler)
+            assert engine.run(prompt(name)) == ({} if name in UNSAVABLE else {"disk": HIT})
+            engine.wipe(b"a")
+            assert engine.run(prompt(f"new {name}")) == {}
+            engine.wipe(filler)
+            assert engine.run(prompt(f"new {name}")) == {"ram": HIT}
+
+
+def save_after_private_use(host, start, name):
+    """All that reaches the disk once private requests have been in every block and slot."""
+    with start(**CASES[name]) as engine:
+        for seed in range(3):
+            engine.run(prompt(f"private {seed}", 300), private_pattern=CANARY)
+        assert host.settle().tiers["ram"].held_bytes > 0
+        assert not any(CANARY in path.read_bytes() for path in host.files())
+        control.clear(host.home, Clear())
+        engine.wipe(CANARY)
+        for seed in range(3):
+            engine.run(prompt(seed))
+        host.settle()
+        content = b"".join(path.read_bytes() for path in host.files())
+        engine.wipe(CANARY)
+        assert engine.run(prompt(0)) == {"ram": HIT}
+    return content
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_private_bytes_reach_no_file(host, start, name):
+    content = save_after_private_use(host, start, name)
+    assert content.count(CANARY) == 0
+    assert (host.status().tiers["disk"].held_bytes > 0) == (name not in UNSAVABLE)
+
+
+@pytest.mark.parametrize(
+    ("defence", "name"),
+    [
+        ("connector.narrow_packed_rows", "BLHNC-unequal"),
+        ("connector.narrow_packed_rows", "BHLNC-unequal"),
+        ("connector.narrow_packed_rows", "padded-rows"),
+        ("stores._blank_padding", "LBHNC-unequal"),
+    ],
+)
+def test_the_canary_is_found_without_each_defence(host, start, monkeypatch, defence, name):
+    monkeypatch.setattr(f"pendra_vllm.engine.{defence}", lambda *_: True)
+    assert save_after_private_use(host, start, name).count(CANARY) > 0
+
+
+@pytest.mark.parametrize(("name", "copies"), [("mla-tp2", 1), ("tp2", 2)])
+def test_ranks_share_a_copy_only_if_their_bytes_are_the_same(host, start, name, copies):
+    with start(**CASES[name]) as engine:
+        engine.run(prompt(1))
+        held = host.settle().tiers["ram"].held_bytes
+    slot = -(-engine.groups[0].page_size_bytes // 4096) * 4096
+    assert held == copies * slot * HIT // engine.groups[0].block_size
+
+
+def test_either_rank_may_write_the_shared_copy(host, start):
+    with start(**CASES["mla-tp2"]) as engine:
+        for seed, order in enumerate([[0, 1], [1, 0]]):
+            engine.rank_order = order
+            engine.run(prompt(seed))
+            engine.wipe(b"a")
+            assert engine.run(prompt(seed)) == {"ram": HIT}
+
+
+def test_every_layout_that_vllm_has_is_covered(harness):
+    from vllm.v1.kv_cache_layout import KVCacheLayout
+
+    assert sorted(MEMBERS) == sorted(KVCacheLayout.__members__)
+
+
+def test_copies_never_hit_under_another_layout(host, start):
+    names = [*MEMBERS, "padded", "padded-rows"]
+    for name in names:
+        with start(**CASES[name]) as engine:
+            engine.wipe(b"a")
+            assert engine.run(prompt(1)) == {}, name
+    for name in names:
+        with start(**CASES[name]) as engine:
+            engine.wipe(b"b")
+            assert sum(engine.run(prompt(1)).values()) == HIT, name
+
+
+@pytest.mark.parametrize(
+    ("case", "error", "message"),
+    [
+        (CASES["padded"] | dict(kernel_block=8), NotImplementedError, "padded KV pages split"),
+        (dict(layout="NHBLC", layers=FULL), ValueError, "NHBLC"),
+    ],
+    ids=["padded-kernel-blocks", "unknown"],
+)
+def test_a_layout_that_cannot_be_copied_is_refused_at_start(host, start, case, error, message):
+    with pytest.raises(error, match=message), start(**case):
+        pass
