@@ -20,9 +20,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
     OffloadingConnectorMetadata,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import (
-    OffloadingConnectorScheduler,
-)
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import OffloadingConnectorWorker
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.core.block_pool import BlockPool
@@ -37,8 +34,10 @@ from ..keeper.home import Home, own_variables
 from ..rules.keys import Layout
 from . import lifecycle
 from .identity import Shard, describe_shard
+from .lookups import forget_answer
 from .metrics import PendraMetrics
 from .pages import narrow_packed_rows
+from .scheduler import PendraScheduler
 from .setup import complete_transfer_config
 from .spec import PendraSpec
 from .tenant import START_PATIENCE_SECONDS, Tenant
@@ -65,8 +64,8 @@ class PendraConnector(OffloadingConnector):
             self._tenant = Tenant(vllm_config, kv_cache_config, config)
             self._seated = False
             spec = PendraSpec(config, manager=self._tenant.manager)
-            scheduler = OffloadingConnectorScheduler(spec, vllm_config, kv_cache_config)
-            self._tenant.manager.has_partial_tails = scheduler.config.supports_partial_tail
+            scheduler = PendraScheduler(spec, vllm_config, kv_cache_config)
+            self._tenant.manager.grid.has_partial_tails = scheduler.config.supports_partial_tail
             self.connector_scheduler = scheduler
             lifecycle.watch(vllm_config, self._tenant)
         else:
@@ -91,6 +90,8 @@ class PendraConnector(OffloadingConnector):
 
     def _build_worker(self, caches: CanonicalKVCaches) -> PendraWorker:
         self._only_own_bytes = narrow_packed_rows(caches, self._layers, self._kv_cache_config)
+        # The shapes show the kernels' own block size.
+        self._shapes = {name: list(view.shape[1:]) for name, view in self._layers.items()}
         del self._layers
         self._worker = PendraWorker(caches, Home.from_environ(), own_variables(), self._engine_id)
         return self._worker
@@ -99,7 +100,11 @@ class PendraConnector(OffloadingConnector):
         worker = self._worker
         worker.client.wait_until_connected(START_PATIENCE_SECONDS)
         configs = self._vllm_config, self._kv_cache_config
-        return describe_shard(*configs, worker.page_sizes, self._only_own_bytes, worker.client.home)
+        shard = describe_shard(
+            *configs, worker.page_sizes, self._only_own_bytes, worker.client.home
+        )
+        shard.facts["shapes"] = self._shapes
+        return shard
 
     def handle_preemptions(self, kv_connector_metadata: KVConnectorMetadata) -> None:
         """The first call of each step."""
@@ -124,7 +129,7 @@ class PendraConnector(OffloadingConnector):
         self._tenant.start([shard for shard in metadata.values() if isinstance(shard, Shard)])
 
     def on_new_request(self, request: Request) -> None:
-        self._tenant.requests.admit(request, self._tenant.manager.has_partial_tails)
+        self._tenant.requests.admit(request, self._tenant.manager.grid.has_partial_tails)
         super().on_new_request(request)
 
     def get_num_new_matched_tokens(
@@ -132,7 +137,9 @@ class PendraConnector(OffloadingConnector):
     ) -> tuple[int | None, bool]:
         tracked = self._tenant.requests.by_id[request.request_id]
         tracked.pool_tokens = num_computed_tokens
-        if not request.skip_reading_external_kv and not self._tenant.manager.has_answer(tracked):
+        if not request.skip_reading_external_kv and not self._tenant.manager.lookups.has_answer(
+            tracked
+        ):
             return None, False
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
@@ -163,7 +170,7 @@ class PendraConnector(OffloadingConnector):
         tenant = self._tenant
         for request_id in scheduler_output.preempted_req_ids or ():
             if tracked := tenant.requests.by_id.get(request_id):
-                tenant.manager.forget_answer(tracked)
+                forget_answer(tracked)
         pool_is_on = bool(self._vllm_config.cache_config.enable_prefix_caching)
         for new in scheduler_output.scheduled_new_reqs:
             if (tracked := tenant.requests.by_id[new.req_id]).reused_tokens is None:

@@ -3,9 +3,11 @@
 import secrets
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
+from vllm.v1.kv_offload.base import OffloadKey
 from vllm.v1.request import Request
 
 from ..keeper.home import Home
@@ -19,6 +21,12 @@ from .guard import VERDICT
 logger = init_logger("vllm.pendra")
 
 
+class Question(NamedTuple):
+    keys: list[OffloadKey]
+    answer: Answer
+    whole: bool  # Or only about the prompt's opening.
+
+
 @dataclass(eq=False)
 class Tracked:
     request: Request
@@ -29,11 +37,11 @@ class Tracked:
     chain: int = field(default_factory=lambda: secrets.randbits(62))
     cleared_for_disk: bool = False
     # The lookup.
-    question: tuple[list[bytes], Answer] | None = None
+    question: Question | None = None
     asked_at: float = float("-inf")
     waiting_since: float | None = None
     found: Found | None = None
-    tiers: dict[bytes, int] = field(default_factory=dict)
+    tiers: dict[OffloadKey, int] = field(default_factory=dict)
     awaited_store: bytes | None = None
     # The load, and what it brought.
     pool_tokens: int = 0
@@ -44,6 +52,10 @@ class Tracked:
     reused_tokens: int | None = None  # Known once it first runs.
     stores: int = 0
     finished: bool = False
+
+    @property
+    def off_disk(self) -> bool:
+        return self.private or not self.cleared_for_disk
 
     def learn_privacy(self, answer: Reply) -> None:
         """The keeper holds the live settings. What they once made private stays so."""
@@ -57,6 +69,7 @@ class Requests:
         self.by_id: dict[str, Tracked] = {}
         self._shares_media_ids = config.ec_transfer_config is not None
         self._run = secrets.token_hex(16)
+        self.unsavable = True  # Until the engine's identity is known.
         self.adapters = Adapters(config, home)
         self.epoch: str | None = None  # Set once the weights may have changed in place.
 
@@ -81,7 +94,7 @@ class Requests:
             request.kv_transfer_params, private = params | {"max_offload_tokens": None}, True
 
         adapter = request.lora_request and self.adapters.for_request(request.lora_request)
-        never_again = self.epoch is not None or bool(adapter and not adapter.identified)
+        never_again = bool(self.unsavable or self.epoch or (adapter and not adapter.identified))
         digest = adapter.digest if adapter else None
         self.by_id[request.request_id] = Tracked(
             request, private or never_again, salt_digest(request.cache_salt), self.epoch, digest

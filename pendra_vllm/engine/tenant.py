@@ -82,7 +82,7 @@ class Tenant:
             )
         if unsavable:
             logger.warning("Pendra keeps this engine's copies off the disk: %s.", unsavable)
-        self.manager.unsavable = unsavable is not None
+        self.requests.unsavable = unsavable is not None
         self.manager.pace.block_bytes = identity.layout.block_bytes
         self.identity = identity  # Before any job, which needs the workers seated.
         self.client.attach(p.Attach(identity.layout))

@@ -35,7 +35,6 @@ def salt_digest(salt: str | None) -> bytes:
     return hashlib.sha256(salt.encode(errors="surrogatepass")).digest()[:16] if salt else b""
 
 
-def copy_keys(block_hashes: Iterable[bytes], group: int) -> list[bytes]:
-    """The last `KEY_BYTES` of vLLM's own key, which is the block hash and then the group."""
-    suffix = group.to_bytes(4)
-    return [block_hash[4 - KEY_BYTES :] + suffix for block_hash in block_hashes]
+def copy_keys(offload_keys: Iterable[bytes]) -> list[bytes]:
+    """From vLLM's own keys, which are a block hash and then its KV group."""
+    return [key[-KEY_BYTES:] for key in offload_keys]

@@ -83,7 +83,7 @@ class DiskTier:
 
     def note_error(self, kind: str, error: OSError) -> None:
         self._tally.disk_errors[kind] += 1
-        logger.warning("Disk tier: %s error: %s", kind, error)
+        logger.warning("Disk tier: %s error: %s", kind, str(error))
 
     @property
     def room(self) -> int:

@@ -178,7 +178,7 @@ def test_every_layout_that_vllm_has_is_covered(harness):
 
 
 def test_copies_never_hit_under_another_layout(host, start):
-    names = [*MEMBERS, "padded", "padded-rows"]
+    names = [*MEMBERS, "padded", "padded-rows", "kernel-blocks"]
     for name in names:
         with start(**CASES[name]) as engine:
             engine.wipe(b"a")

@@ -62,7 +62,7 @@ ROWS = {
     "mamba2 hybrid": Row("granite", quick=True),
     "convolution hybrid": Row("lfm2"),
     "lora": Row(flags=ADAPTERS, ask=partial(ask_text, model="two")),
-    "multimodal": Row("llava", "--skip-mm-profiling", ask=ask_about_picture),
+    "multimodal": Row("llava", "--skip-mm-profiling", plain=True, ask=ask_about_picture),
     "tensor parallel": Row(flags="-tp 2", env=OWN_PROCESSES),
     "pipeline parallel": Row(flags="-pp 2", env=OWN_PROCESSES),
     "data parallel, two api servers": Row(

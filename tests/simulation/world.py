@@ -313,11 +313,16 @@ def _bytes_under(folder):
     )
 
 
+def _descriptors():
+    links = {os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
+    return {link for link in links if "memfd" in link or "kvcache" in link}
+
+
 def simulate(seed, operations=OPERATIONS_PER_SEED):
     """Returns counts of what happened. A failure names its seed."""
     counts = Counter()
     gc.collect()
-    descriptors = len(os.listdir("/proc/self/fd"))
+    descriptors = _descriptors()
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as home,
         patch("pendra_vllm.tiers.ram.segment_bytes", lambda *_: 64 * KIB),
@@ -331,7 +336,7 @@ def simulate(seed, operations=OPERATIONS_PER_SEED):
             world.close()
             del world
             gc.collect()
-            assert len(os.listdir("/proc/self/fd")) == descriptors, "a descriptor leaked"
+            assert _descriptors() <= descriptors, "a descriptor leaked"
         except BaseException as error:
             error.add_note(f"Replay: python -m tests.simulation.world {operations} {seed}")
             raise

@@ -24,7 +24,8 @@ def test_salt_digests_are_pinned():
 
 
 def test_copy_keys_are_pinned():
-    assert [key.hex() for key in copy_keys([bytes(range(32)), bytes(range(16))], 258)] == [
+    keys = [bytes(range(length)) + (258).to_bytes(4) for length in (32, 16)]
+    assert [key.hex() for key in copy_keys(keys)] == [
         "0c0d0e0f101112131415161718191a1b1c1d1e1f00000102",
         "000102030405060708090a0b0c0d0e0f00000102",
     ]

@@ -1,0 +1,100 @@
+"""Asks the keeper about a whole request at once, and never waits long for it."""
+
+import time
+from collections.abc import Callable, Container
+from concurrent.futures import wait
+
+from ..keeper import protocol as p
+from ..keeper.link import Link
+from ..keeper.protocol import Tier
+from ..rules.keys import copy_keys
+from .counts import Counts
+from .grid import Grid
+from .pace import Pace
+from .requests import Question, Tracked
+
+BLOCKING_SECONDS = 0.003  # All that the scheduler itself waits for one answer.
+GIVE_UP_SECONDS = 1.0  # All that a request waits for one.
+FRESH_SECONDS = 2.0
+# Of a much longer prompt, only these are asked about first, so that a miss costs next to nothing.
+OPENING_BLOCKS = 64
+
+
+def is_patient(tracked: Tracked) -> bool:
+    return time.monotonic() - (tracked.waiting_since or 0) < GIVE_UP_SECONDS
+
+
+def forget_answer(tracked: Tracked) -> None:
+    tracked.asked_at, tracked.waiting_since = float("-inf"), None
+    tracked.question, tracked.tiers = None, {}
+
+
+class Lookups:
+    def __init__(
+        self,
+        grid: Grid,
+        link_for: Callable[[Tracked], Link | None],
+        storing: Container[bytes],
+        pace: Pace,
+        counts: Counts,
+    ) -> None:
+        self._grid = grid
+        self._link_for = link_for
+        self._storing = storing
+        self._pace = pace
+        self._counts = counts
+        self._opening = OPENING_BLOCKS * max(grid.block_tokens.values())
+
+    def ask(self, tracked: Tracked, whole: bool = False) -> None:
+        tracked.asked_at, tracked.awaited_store = time.monotonic(), None
+        tracked.question, tracked.found, tracked.tiers = None, None, {}
+        if link := self._link_for(tracked):
+            request, grid = tracked.request, self._grid
+            whole = whole or not grid.needs_opening or request.num_tokens < 8 * self._opening
+            tokens = request.num_tokens if whole else self._opening
+            keys = grid.keys(request, tokens, grid.has_partial_tails)
+            answer = link.ask(p.Lookup(copy_keys(keys), tracked.private))[1]
+            tracked.question = Question(keys, answer, whole)
+            answer.add_done_callback(lambda _: tracked.learn_privacy(answer.result()))
+
+    def has_answer(self, tracked: Tracked) -> bool:
+        """Call before vLLM looks a request's keys up. If not, the request waits a step."""
+        now = time.monotonic()
+        block = tracked.waiting_since is None
+        tracked.waiting_since = tracked.waiting_since or now
+        if tracked.awaited_store in self._storing and is_patient(tracked):
+            return False
+        # An answer that the request has already waited for is used however old: it is its turn.
+        stale = now - tracked.asked_at > FRESH_SECONDS and (block or not tracked.question)
+        if tracked.awaited_store or stale:
+            self.ask(tracked)
+            block = True
+        while (question := tracked.question) is not None:
+            if block:
+                wait([question.answer], BLOCKING_SECONDS)
+            if question.answer.done():
+                self._read(tracked, question)
+                block = True
+            elif self._link_for(tracked) and now - tracked.asked_at < GIVE_UP_SECONDS:
+                return False
+            else:
+                tracked.question = None
+        if self._link_for(tracked) is None:
+            tracked.tiers = {}
+        return True
+
+    def _read(self, tracked: Tracked, question: Question) -> None:
+        tracked.question = None
+        if not isinstance(found := question.answer.result(), p.Found):
+            return
+        tracked.learn_privacy(found)
+        begun = any(found.tiers) or question.keys[0] in self._storing if question.keys else False
+        if not question.whole and (begun or tracked.pool_tokens):
+            self.ask(tracked, whole=True)
+            return
+        tiers, tokens = found.tiers, tracked.request.num_tokens
+        past_pool = tiers[len(tiers) * tracked.pool_tokens // tokens :]
+        if self._pace.should_compute(past_pool, tokens - tracked.pool_tokens, found.disk_rate):
+            self._counts.declined(tracked)
+            tiers = tiers.replace(bytes([Tier.DISK]), bytes([Tier.NONE]))
+        tracked.found, tracked.tiers = found, dict(zip(question.keys, tiers, strict=True))
