@@ -148,6 +148,7 @@ def test_pictures_are_told_apart_even_under_one_uuid(host):
         host.settle()
     with ROWS["multimodal"].serve(host) as server:
         assert ask_about_picture(server, seed=2, uuid="avatar").agrees_with(second)
+        server.reset_pool()
         assert from_tier(server, partial(ask_about_picture, seed=1), "ram").agrees_with(first)
 
 
