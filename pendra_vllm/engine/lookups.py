@@ -46,8 +46,11 @@ class Lookups:
         self._opening = OPENING_BLOCKS * max(grid.block_tokens.values())
 
     def ask(self, tracked: Tracked, whole: bool = False) -> None:
-        tracked.asked_at, tracked.awaited_store = time.monotonic(), None
-        tracked.question, tracked.found, tracked.tiers = None, None, {}
+        tracked.found, tracked.tiers = None, {}
+        self._send(tracked, whole)
+
+    def _send(self, tracked: Tracked, whole: bool) -> None:
+        tracked.asked_at, tracked.awaited_store, tracked.question = time.monotonic(), None, None
         if link := self._link_for(tracked):
             request, grid = tracked.request, self._grid
             whole = whole or not grid.needs_opening or request.num_tokens < 8 * self._opening
@@ -67,7 +70,10 @@ class Lookups:
         # An answer that the request has already waited for is used however old: it is its turn.
         stale = now - tracked.asked_at > FRESH_SECONDS and (block or not tracked.question)
         if tracked.awaited_store or stale:
-            self.ask(tracked)
+            if tracked.found is not None and not is_patient(tracked):
+                self._send(tracked, whole=True)
+            else:
+                self.ask(tracked)
             block = True
         while (question := tracked.question) is not None:
             if block:
@@ -75,6 +81,8 @@ class Lookups:
             if question.answer.done():
                 self._read(tracked, question)
                 block = True
+            elif tracked.found is not None:
+                break  # It goes by the older answer, or later requests would take its turn.
             elif self._link_for(tracked) and now - tracked.asked_at < GIVE_UP_SECONDS:
                 return False
             else:
@@ -88,8 +96,8 @@ class Lookups:
         if not isinstance(found := question.answer.result(), p.Found):
             return
         tracked.learn_privacy(found)
-        begun = any(found.tiers) or question.keys[0] in self._storing if question.keys else False
-        if not question.whole and (begun or tracked.pool_tokens):
+        storing = (key in self._storing for key in question.keys)
+        if not question.whole and (any(found.tiers) or tracked.pool_tokens or any(storing)):
             self.ask(tracked, whole=True)
             return
         tiers, tokens = found.tiers, tracked.request.num_tokens

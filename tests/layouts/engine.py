@@ -195,14 +195,17 @@ class Engine:
         for pool in (*self.pools, *self._expected):
             pool.fill(pattern)
 
-    def run(self, tokens, private_pattern=None):
-        """The tokens that each tier gave. After a `wipe`, a hit is checked to the byte."""
+    def add(self, tokens, private_pattern=None):
         verdict = {guard.VERDICT: "private" if private_pattern else "public"}
         params = SamplingParams(max_tokens=1, ignore_eos=True, extra_args=verdict)
         request = Request(str(next(_ids)), tokens, params, None, block_hasher=self._hasher)
         self._pattern, self._reused = private_pattern, 0
         self.scheduler.add_request(request)
-        tracked = self._connector._tenant.requests.by_id[request.request_id]
+        return self._connector._tenant.requests.by_id[request.request_id]
+
+    def run(self, tokens, private_pattern=None):
+        """The tokens that each tier gave. After a `wipe`, a hit is checked to the byte."""
+        tracked = self.add(tokens, private_pattern)
         deadline = time.monotonic() + 60
         while self.scheduler.has_requests():
             assert time.monotonic() < deadline, "the engine never came to rest"

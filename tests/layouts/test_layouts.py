@@ -12,6 +12,8 @@ from pendra_vllm.cli import control
 from pendra_vllm.engine import wraps
 from pendra_vllm.keeper.protocol import Clear
 
+from ..support.host import eventually
+
 CANARY = b"PRIVATE!"
 LENGTH, HIT = 165, 160  # Ten blocks, and part of another.
 MEMBERS = "LBHNC LBNHC LHBNC BLHNC BLNHC BHLNC".split()
@@ -200,3 +202,29 @@ def test_copies_never_hit_under_another_layout(host, start):
 def test_a_layout_that_cannot_be_copied_is_refused_at_start(host, start, case, error, message):
     with pytest.raises(error, match=message), start(**case):
         pass
+
+
+@pytest.mark.parametrize("name", ["LBHNC", "LBHNC-unequal", "hybrid-rows"])
+def test_a_long_prompt_hits_whole_though_its_opening_is_asked_about_first(host, start, name):
+    with patch("pendra_vllm.engine.lookups.OPENING_BLOCKS", 1), start(**CASES[name]) as engine:
+        engine.wipe(b"a")
+        assert engine.run(prompt(name)) == {}
+        engine.wipe(b"a")
+        assert engine.run(prompt(name)) == {"ram": HIT}
+
+
+def test_a_request_long_in_the_queue_keeps_its_turn_while_its_answer_is_renewed(host, start):
+    with start(**CASES["LBHNC"]) as engine:
+        engine.run(prompt("queued"))
+        tracked = engine.add(prompt("queued"))
+        lookups = engine.scheduler.connector._tenant.manager.lookups
+        eventually(lambda: lookups.has_answer(tracked))
+        tracked.asked_at -= 10
+        tracked.waiting_since -= 10
+        keeper = host.keeper()
+        keeper.suspend()
+        try:
+            assert lookups.has_answer(tracked)
+            assert any(tracked.tiers.values())
+        finally:
+            keeper.resume()

@@ -76,7 +76,14 @@ ROWS = {
     "no prefix caching": Row(flags="--no-enable-prefix-caching"),
     "worker in its own process": Row(env=OWN_PROCESSES),
     "gpu model runner": Row(env=GPU_RUNNER, plain=True),
-    "speculative hybrid": Row("granite", f"--speculative-config {NGRAM}", GPU_RUNNER, plain=True),
+    # From the third token on, two cold runs of this set-up differ, with no connector too.
+    "speculative hybrid": Row(
+        "granite",
+        f"--speculative-config {NGRAM}",
+        GPU_RUNNER,
+        plain=True,
+        ask=partial(ask_text, max_tokens=2),
+    ),
     "speculative decoding": Row(flags=f"--speculative-config {NGRAM}", env=GPU_RUNNER, plain=True),
 }
 
@@ -100,11 +107,11 @@ def test_row(host, row):
         host.settle()
         server.reset_pool()
         assert from_tier(server, row.ask, "ram").agrees_with(cold)
-        if row.ask is ask_text:  # A repeat alone can hide an error.
+        if row.ask is not ask_about_picture:  # A repeat alone can hide an error.
             longer = TOKENS + prompt("more", 50)
             server.reset_pool()
-            answer = from_tier(server, partial(ask_text, tokens=longer), "ram")
-            assert answer.agrees_with(server.complete(longer, cache_salt="pendra-private"))
+            answer = from_tier(server, partial(row.ask, tokens=longer), "ram")
+            assert answer.agrees_with(row.ask(server, longer, cache_salt="pendra-private"))
         host.settle()
     host.stop_keeper()
 
