@@ -245,24 +245,31 @@ class Governor:
             cache.disk.retry_deletions()
             cache.disk.stamp()
             check = partial(self._check_drive, cache.disk, self.cache_dir)
-            cache.jobs.run("chores", check, partial(self._drive_checked, cache.disk))
+            checked = partial(self._drive_checked, cache.disk, cache.disk.held)
+            cache.jobs.run("chores", check, checked)
 
     def _check_drive(self, disk: DiskTier, folder: Path) -> tuple[bool, Capacity | None]:
         """In a thread: a network drive may take its time."""
         return disk.folder.is_intact(), self._host.read_drive(folder)
 
-    def _drive_checked(self, disk: DiskTier, found: tuple[bool, Capacity | None] | OSError) -> None:
+    def _drive_checked(
+        self, disk: DiskTier, held_then: int, found: tuple[bool, Capacity | None] | OSError
+    ) -> None:
         self._checking_drive = False
         if disk is self._cache.disk and not isinstance(found, OSError):
             intact, drive = found
             if intact:
-                self._size_disk(drive)
+                self._size_disk(drive, held_then)
             else:
                 self._close_disk(disk)
 
-    def _size_disk(self, drive: Capacity | None) -> None:
+    def _size_disk(self, drive: Capacity | None, held_then: int = 0) -> None:
+        """Our own files must never pass for another program's: they would be evicted for it."""
         disk = self._cache.disk
-        self.disk_budget = budgets.disk_budget(self.settings, drive, disk.held if disk else 0)
+        held = max(disk.held + disk.in_flux, held_then) if disk else 0
+        if disk and drive and not disk.indexed:  # Any of it may be ours, so look again soon.
+            held, self._chores_at = drive.total - drive.free, float("-inf")
+        self.disk_budget = budgets.disk_budget(self.settings, drive, held)
         self._cache.saver.budget.daily = budgets.daily_writes(self.settings, drive)
         if disk is not None and self._configured:
             disk.limit = self.disk_budget.limit
