@@ -127,6 +127,8 @@ class Governor:
             self._leave_disk(lambda layout: None in left_disk or layout.weights in left_disk)
         if left_ram:
             self._leave_ram(lambda layout: None in left_ram or layout.weights in left_ram)
+        if (disk := self._cache.disk) and self.settings.disk_cap != "auto":
+            disk.limit = min(disk.limit, self.settings.disk_cap)  # Before the next write begins.
         self._chores_at = float("-inf")
 
     def _namespaces_in(self, *modes: str) -> set[str]:

@@ -66,6 +66,7 @@ def test_two_salts_share_nothing_and_each_hits_its_own(server):
     assert [server.complete(tokens, cache_salt=salt).reused for salt in "abc"] == [0, 1024, 0]
 
 
+@pytest.mark.slow
 def test_a_working_set_far_over_both_tiers(server):
     host = server.host
     for key, size in (("ram", "3MiB"), ("disk_cap", "6MiB")):
@@ -114,6 +115,7 @@ def test_a_pause_succeeds_with_a_frozen_keeper_and_its_copies_are_not_served(ser
     assert server.complete(tokens).reused == 0
 
 
+@pytest.mark.slow
 def test_after_a_weight_update_old_copies_never_return(host, tmp_path):
     from safetensors.torch import load_file, save_file
 

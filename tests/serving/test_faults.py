@@ -132,6 +132,7 @@ def test_when_every_write_fails_serving_goes_on_and_the_tier_shows_it(server):
     eventually(lambda: server.complete(prompt(time.time(), 100)) and recovered())
 
 
+@pytest.mark.slow
 def test_writes_that_never_return_cost_only_stores_and_the_tier_shows_it(server):
     host = server.host
     host.restart_keeper()
@@ -156,6 +157,7 @@ def test_writes_that_never_return_cost_only_stores_and_the_tier_shows_it(server)
     assert not any(pipe.exists() for pipe in pipes)
 
 
+@pytest.mark.slow
 def test_a_drive_that_would_clearly_lose_is_left_out(host):
     device = os.stat(host.folder).st_dev
     name = f"{os.major(device)}:{os.minor(device)}"

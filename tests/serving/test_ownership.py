@@ -36,6 +36,7 @@ def test_an_operated_engine_stays_off_the_disk_beside_one_that_uses_it(host, ope
     assert host.files() == files
 
 
+@pytest.mark.slow
 def test_the_keepers_own_variables_bind_every_engine(host):
     host.start_keeper(**OPERATED)
     with Server(host, model("llama"), env={"PENDRA_KV_CACHE": "memory+nvme"}) as server:

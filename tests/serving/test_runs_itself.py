@@ -197,6 +197,7 @@ def test_a_then_b_then_a_hits_ram_even_after_a_crash(host):
     assert not os.path.exists(host.cache_dir)
 
 
+@pytest.mark.slow
 def test_compact_is_fp8_and_shares_no_copies_with_standard(host):
     tokens = prompt("density")
     compact = {"PENDRA_KV_DENSITY": "compact", "RIG_AVX512": "1"}

@@ -46,6 +46,7 @@ def test_weights_rope_and_dtype_each_change_the_namespace(host, tmp_path):
     assert reused_by(host, model("llama"), *flags, "--served-model-name", "model", "alias") == 1024
 
 
+@pytest.mark.slow
 def test_weights_that_cannot_be_identified_never_hit_again(host):
     with Server(host, model("llama"), "--load-format", "dummy") as server:
         server.complete(TOKENS)

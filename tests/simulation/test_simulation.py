@@ -6,7 +6,7 @@ from pendra_vllm.tiers import ram, runfile
 from .world import simulate
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [*range(6), 27])  # In 27, a write follows a lowered cap.
 def test_the_invariants_hold(seed):
     counts = simulate(seed)
     assert min(counts[name] for name in ("blocks stored", "blocks loaded", "blocks written")) > 50
