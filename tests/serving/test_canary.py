@@ -42,11 +42,13 @@ def slots_of(keeper):
 def test_no_private_byte_reaches_a_file(host, name, flags):
     host.run("config", "set", "ram", "8MiB")
     small_pool = ["--num-gpu-blocks-override", "64", "--max-model-len", "512"]
-    private = {"kv_transfer_params": {"pendra_private": True}}
+    private = {"kv_transfer_params": {"pendra_private": True}, "allowed_token_ids": [100]}
+    public = {"max_tokens": 40, "allowed_token_ids": list(range(25000, 25500))}
     with Server(host, model(name), *small_pool, *flags) as server:
         canary = []
         for number in range(16):
-            # No token is shared with a public prompt, so no value can be by chance.
+            # No token, generated ones included, is shared with a public request, so
+            # no value can be by chance.
             server.complete([t % 20000 + 100 for t in prompt(number, 300 + number)], **private)
             host.settle()
             canary.append(traces(slots_of(host.keeper())[: 32 * MIB]))
@@ -54,7 +56,7 @@ def test_no_private_byte_reaches_a_file(host, name, flags):
         assert len(canary) > 500_000
         host.run("clear")  # The slots keep their bytes, and the next copies take them.
         for length in (33, 64, 100, 120, 200, 250, 400):
-            server.complete([t % 20000 + 25000 for t in prompt(length, length)], max_tokens=40)
+            server.complete([t % 20000 + 25000 for t in prompt(length, length)], **public)
         host.settle()
         saved = traces(b"".join(path.read_bytes() for path in host.files()))
         assert len(saved) > 50_000
