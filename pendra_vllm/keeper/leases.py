@@ -6,6 +6,7 @@ from functools import partial
 
 from ..rules.privacy import may_use_disk
 from ..tiers.context import Tally
+from ..tiers.disk import DiskTier
 from ..tiers.folder import Run
 from ..tiers.ram import RamTier
 from ..tiers.saver import Saver
@@ -112,8 +113,12 @@ class Leases:
         now = self._clock()
         while self.orphans and self.orphans[0].deadline <= now:
             self._end(self.orphans.pop(0), filled=False)
+        # A worker ends its stores only between steps, and a step may take any time.
+        mid_step = {x.peer for x in self.held.values() if x.filling} if self.short_of_room else ()
         self.short_of_room = False
         for lease in sorted(self.waiting, key=lambda lease: isinstance(lease.request, Reserve)):
+            if isinstance(lease.request, Reserve) and lease.peer in mid_step:
+                lease.deadline = now + WAIT_SECONDS
             if lease.peer.policy.mode == "off":
                 self._refuse(lease, "the cache is off", cause=None)
             elif lease.deadline <= now:
@@ -125,12 +130,15 @@ class Leases:
                 self._serve_load(lease)
 
     def _give_up_reads(self, lease: Lease) -> None:
-        """Their slots stay leased, since they may yet land. Their keys can be stored afresh."""
         if (disk := self._saver.disk) is not None and lease.reading:
             disk.note_error("stalled", TimeoutError("a read took too long"))
-            disk.evict(lease.reading, "damaged")
-            unread = (c for c in lease.copies or () if c.missing & 1 << lease.shard)
-            self._ram.evict((copy for copy in unread if not copy.dropped), "damaged")
+            self.distrust(disk, lease.shelf, [c.key for c in lease.copies or () if c.missing])
+
+    def distrust(self, disk: DiskTier, shelf: Shelf, keys: list[bytes]) -> None:
+        """So that these can be stored afresh. A slot stays leased while a read may yet land."""
+        disk.evict(filter(None, map(disk.runs_of(shelf.layout.namespace).get, keys)), "damaged")
+        copies = filter(None, map(shelf.copies.get, dict.fromkeys(keys)))
+        self._ram.evict([copy for copy in copies if copy.missing], "damaged")
 
     def _take_slots(self, lease: Lease, salt_of: Callable[[bytes], bytes]) -> list[Copy] | None:
         """Leases a copy for each key, all or none, so that no two leases wait on each other."""

@@ -77,12 +77,7 @@ class Service:
                 cache.sharing.unmapped(peer, message.segment)
             case p.Distrust():
                 if disk := cache.disk_for(peer, private=False):
-                    shelf = _shelf_of(peer)
-                    runs = disk.runs_of(shelf.layout.namespace)
-                    disk.evict(filter(None, map(runs.get, message.keys)), "damaged")
-                    # A slow read of one would otherwise keep the fresh copy from being stored.
-                    copies = filter(None, map(shelf.copies.get, dict.fromkeys(message.keys)))
-                    cache.ram.evict([copy for copy in copies if copy.missing], "damaged")
+                    cache.leases.distrust(disk, _shelf_of(peer), message.keys)
             case p.Clear():
                 self._clear(peer, id, message)
             case p.MakeRoom():

@@ -227,6 +227,25 @@ def test_what_is_not_pinned_takes_the_pageable_path(make_rig, allowed, page, to_
     assert not rig.runtime.is_pinned(int(pieces.host[-1]))
 
 
+def test_a_pin_that_the_driver_refuses_leaves_no_error_pending(make_rig, monkeypatch):
+    register, calls = Watched.register_host, []
+
+    def twice(runtime, address, size):
+        calls.append(address)
+        pinned = register(runtime, address, size)
+        if len(calls) == 2:  # Every driver refuses a range that it holds already.
+            assert not runtime._runtime.register_host(address, size)
+            runtime.unregister_host(address)
+            return False
+        return pinned
+
+    monkeypatch.setattr(Watched, "register_host", twice)
+    rig = make_rig()
+    assert len(calls) == 2, "it stops trying, so the refusal is reported once"
+    _, pinned = rig.copy_and_check(rig.scattered(), np.arange(rig.count // 2), to_host=False)
+    assert not pinned
+
+
 def test_a_store_follows_the_compute_that_fills_its_blocks(make_rig):
     rig = make_rig()
     for value in range(1, ROUNDS + 1):

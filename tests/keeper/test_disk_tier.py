@@ -7,6 +7,8 @@ import time
 
 import pytest
 
+from pendra_vllm.keeper import protocol as p
+from pendra_vllm.keeper.leases import WAIT_SECONDS
 from pendra_vllm.rules.units import MIB
 from pendra_vllm.tiers.folder import SUBFOLDER
 
@@ -159,6 +161,57 @@ def test_it_recovers_when_its_folder_is_removed(host):
         eventually(lambda: host.status().tiers["disk"].held_bytes == 0 and host.cache_dir.exists())
         engine.store(keys := keys_of("after", 4))
     assert saved_after_restart(host, keys) == ["dddd"]
+
+
+def test_a_file_deleted_just_before_its_eviction_is_no_error_and_can_be_saved_again(host):
+    host.home.write_setting("disk_cap", "16MiB")
+    host.home.write_setting("ram", "off")
+    host.start_keeper()
+    with Borrower(host) as engine:
+        engine.store(keys := keys_of("deleted", 8))
+        host.settle()
+        time.sleep(1.5)  # Past the stamping of its last use, which would notice the loss first.
+        (path,) = host.files()
+        path.unlink()
+        for number in range(8):
+            engine.store(keys_of(number, 8))
+            host.settle()
+        assert engine.tiers(keys) == "." * 8
+        engine.store(keys)
+        status = host.settle()
+        assert engine.loads_right(keys)
+        assert (status.evictions["disk"].keys(), any(status.disk_errors.values())) == ({"full"}, 0)
+        assert status.tiers["disk"].held_bytes > 12 * MIB, "its room came free"
+
+
+def test_a_damaged_prompt_is_stored_afresh_while_a_read_of_it_still_hangs(host):
+    keys = keys_of("damaged", 4)
+    host.start_keeper()
+    with Borrower(host) as engine:
+        engine.store(keys)
+    assert saved_after_restart(host, keys) == ["dddd"]
+    (path,) = host.files()
+    path.unlink()
+    os.mkfifo(path)
+    with Borrower(host) as engine:
+        engine.link.ask(p.Fetch(keys, False))
+        time.sleep(0.5)
+        engine.link.tell(p.Distrust(keys))
+        engine.store(keys)
+        assert (engine.tiers(keys), engine.loads_right(keys)) == ("rrrr", True)
+    host.keeper().kill()
+
+
+def test_a_store_outwaits_the_long_step_that_holds_the_buffer(host):
+    host.home.write_setting("ram", "off")
+    host.start_keeper()
+    with Borrower(host) as engine:
+        first, answer = engine.link.ask(p.Reserve(keys_of("step", 512), False, 0, 0, b""))
+        assert isinstance(answer.result(5), p.Granted)
+        _, waiting = engine.link.ask(p.Reserve(keys_of("next step", 8), False, 0, 512, b""))
+        time.sleep(WAIT_SECONDS + 0.5)
+        engine.link.tell(p.Release(first, True))
+        assert isinstance(waiting.result(20), p.Granted)
 
 
 def test_a_later_format_and_unfinished_files_are_reclaimed(host):

@@ -11,7 +11,7 @@ import pytest
 
 from pendra_vllm.rules.units import MIB
 
-from ..support.cgroups import limited
+from ..support.cgroups import slow_reads
 from ..support.host import eventually, is_running
 from ..support.models import model
 from ..support.server import Server, prompt
@@ -21,6 +21,51 @@ from ..support.storm import SMALL_POOL, Storm
 @pytest.fixture(scope="module")
 def server(shared_host):
     return Server(shared_host, model("llama"), *SMALL_POOL)
+
+
+def test_the_counters_follow_a_script_worked_by_hand(server):
+    def step(lookups, hits=(0, 0, 0), reused=(0, 0, 0), failures=0):
+        """What the last requests added, for the pool, RAM and disk."""
+        nonlocal before
+        now = server.metrics()
+        added = {name: now[name] - before.get(name, 0) for name in now if "_total" in name}
+        assert min(added.values()) >= 0, "a counter fell"
+        for name, wanted in (("lookups", lookups), ("hits", hits), ("reused_tokens", reused)):
+            found = tuple(added[f"pendra_kv_{name}_total:{t}"] for t in ("gpu", "ram", "disk"))
+            assert found == wanted, name
+        assert added["pendra_kv_load_failures_total"] == failures
+        before = now
+        return added
+
+    host, before, tokens = server.host, server.metrics(), prompt("script", 330)
+    server.complete(tokens)
+    step(lookups=(1, 1, 1))
+    server.complete(tokens)
+    step(lookups=(1, 0, 0), hits=(1, 0, 0), reused=(320, 0, 0))
+    server.complete(tokens, prompt_logprobs=0)
+    step(lookups=(0, 0, 0))
+    host.settle()
+    server.reset_pool()
+    server.complete(tokens + prompt("more", 100))
+    step(lookups=(1, 1, 1), hits=(0, 1, 0), reused=(0, 320, 0))
+
+    # Two that outgrow the pool. One is preempted and loads its own blocks back, which is no reuse.
+    pair = [prompt(("script", number), 590) for number in range(2)]
+    server.complete(pair, max_tokens=80)
+    added = step(lookups=(2, 2, 2))
+    assert added["vllm:num_preemptions_total"] > 0
+
+    host.restart_keeper()
+    server.reset_pool()
+    server.complete(tokens, kv_transfer_params={"pendra_private": True})
+    step(lookups=(1, 1, 0))
+    server.complete(pair[0])
+    step(lookups=(1, 1, 1), hits=(0, 0, 1), reused=(0, 0, 576))
+    for path, (size, _) in host.files().items():
+        os.truncate(path, size // 2)
+    server.complete(pair[1])
+    step(lookups=(1, 1, 1), failures=1)
+    host.run("clear")
 
 
 def test_a_storm_with_the_keeper_killed_and_frozen(server):
@@ -159,11 +204,8 @@ def test_writes_that_never_return_cost_only_stores_and_the_tier_shows_it(server)
 
 @pytest.mark.slow
 def test_a_drive_that_would_clearly_lose_is_left_out(host):
-    device = os.stat(host.folder).st_dev
-    name = f"{os.major(device)}:{os.minor(device)}"
-    slow = ("blkio.throttle.read_bps_device", f"{name} {MIB}"), ("io.max", f"{name} rbps={MIB}")
     prompts = [prompt(("slow drive", number), 800) for number in range(3)]
-    with limited("blkio", *slow) as (words, _), host:
+    with slow_reads(host.folder, MIB) as words, host:
         host.start_keeper()
         server = Server(host, model("llama"), env={"PENDRA_KV_KEEPER": "external"})
         cold = [server.complete(tokens) for tokens in prompts]

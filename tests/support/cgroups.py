@@ -36,3 +36,13 @@ def limited(controller, v1, v2):
     finally:
         eventually(lambda: not (folder / "cgroup.procs").read_text())
         folder.rmdir()
+
+
+@contextlib.contextmanager
+def slow_reads(folder, bytes_a_second):
+    """Yields the words that run a command whose reads from that folder's drive are held back."""
+    device = os.stat(folder).st_dev
+    name = f"{os.major(device)}:{os.minor(device)}"
+    v1 = "blkio.throttle.read_bps_device", f"{name} {bytes_a_second}"
+    with limited("blkio", v1, ("io.max", f"{name} rbps={bytes_a_second}")) as (words, _):
+        yield words
