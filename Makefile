@@ -54,6 +54,7 @@ bench-parts: models
 	$(BIN)/python -m benchmarks.keeper
 	$(BIN)/python -m benchmarks.index
 	$(BIN)/python -m benchmarks.lookup
+	$(BIN)/python -m benchmarks.slow_drive
 
 clean:
 	rm -rf $(VENV) build

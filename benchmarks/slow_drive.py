@@ -56,6 +56,7 @@ def main() -> None:
             ours.server.reset_pool()
             rows.append([plain.name, *replay(plain)])
             rows.append(["Pendra, from the slow drive", *replay(ours)])
+            measure.require(not ours.host.status().evictions["disk"], "a slow file was deleted")
     print(f"Reads are held to {options.mib_a_second} MiB/s. {measure.machine()}.")
     measure.print_table(*rows)
 

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 from vllm.v1.kv_offload.base import TransferResult
 
@@ -18,9 +19,16 @@ from ..transfer.plan import DeviceBlocks, join
 from .jobs import LoadOrder
 
 LOADS_AT_ONCE = 8
+QUEUE_SECONDS = 8.0  # A load that hasn't begun by then is computed instead.
 RAM_STEP_BYTES = 256 * MIB
 DISK_STEP_BYTES = 8 * MIB
 STEPS_AHEAD = 16
+
+
+class _Load(NamedTuple):
+    result: Future[TransferResult]
+    called_off: threading.Event
+    begin_by: float
 
 
 def _steps(order: LoadOrder, slot_bytes: int) -> Iterator[tuple[int, int]]:
@@ -38,8 +46,11 @@ class Loads:
     ) -> None:
         self._copier = copier
         self._mappings = mappings
-        self._threads = ThreadPoolExecutor(LOADS_AT_ONCE, "pendra-load", enter_thread)
-        self._running: dict[int, tuple[Future[TransferResult], threading.Event]] = {}
+        # One lane for loads that need the disk, so that a slow drive holds up no others.
+        self._lanes = [
+            ThreadPoolExecutor(LOADS_AT_ONCE, "pendra-load", enter_thread) for _ in range(2)
+        ]
+        self._running: dict[int, _Load] = {}
 
     def start(
         self, job_id: int, link: Link, order: LoadOrder, blocks: DeviceBlocks, slot_bytes: int
@@ -55,7 +66,8 @@ class Loads:
             size = int(blocks.block_bytes.sum())
             return TransferResult(job_id, loaded, size, time.perf_counter() - began)
 
-        self._running[job_id] = self._threads.submit(load), called_off
+        result = self._lanes[any(order.on_disk)].submit(load)
+        self._running[job_id] = _Load(result, called_off, time.monotonic() + QUEUE_SECONDS)
 
     def _load(
         self,
@@ -113,17 +125,24 @@ class Loads:
     def finished(self, patience: float) -> list[TransferResult]:
         """Waits up to `patience` seconds for the first."""
         if self._running and patience:
-            wait([future for future, _ in self._running.values()], patience, FIRST_COMPLETED)
-        done = [job_id for job_id, (future, _) in self._running.items() if future.done()]
-        return [self._running.pop(job_id)[0].result() for job_id in done]
+            wait([load.result for load in self._running.values()], patience, FIRST_COMPLETED)
+        results, now = [], time.monotonic()
+        for job_id, load in list(self._running.items()):
+            if load.result.done():
+                results.append(self._running.pop(job_id).result.result())
+            elif now > load.begin_by and load.result.cancel():
+                del self._running[job_id]
+                results.append(TransferResult(job_id, False))
+        return results
 
     def call_off(self, job_ids: set[int]) -> None:
         """Returns once they have stopped writing to the pool."""
         running = [self._running[job_id] for job_id in job_ids & self._running.keys()]
-        for _, called_off in running:
-            called_off.set()
-        wait([future for future, _ in running])
+        for load in running:
+            load.called_off.set()
+        wait([load.result for load in running if load.result.running()])
 
     def close(self) -> None:
         self.call_off(set(self._running))
-        self._threads.shutdown()
+        for lane in self._lanes:
+            lane.shutdown()

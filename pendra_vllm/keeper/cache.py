@@ -53,7 +53,7 @@ class Cache:
         disk = self.disk_for(peer, request.private)
         uses_ram = peer.policy.mode != "off" and self.ram.limit > 0
         copies = shelf.copies if uses_ram or disk else {}
-        runs = disk.runs_of(namespace) if disk else {}
+        runs = disk.readable(namespace, keys) if disk else {}
         # With no RAM tier, a copy in the buffer is on its way to or from the disk.
         none, saved, held = int(Tier.NONE), int(Tier.DISK), int(Tier.RAM if uses_ram else Tier.DISK)
         tiers = bytes(

@@ -1,6 +1,6 @@
 """Lends slots to workers. A leased slot is never reused, moved or given back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,6 +15,7 @@ from .peer import Peer
 from .protocol import DAMAGED, Fetch, Granted, ProtocolError, Refused, Reserve
 
 WAIT_SECONDS = 8.0  # For room, or for the drive.
+STEP_SECONDS = 60.0  # The longest step that a store waits out.
 MAX_WAITING = 4096
 AFTERLIFE_SECONDS = 2.0  # A dead worker's copies may land until its GPU is torn down.
 
@@ -26,10 +27,11 @@ class Lease:
     request: Reserve | Fetch
     shelf: Shelf
     shard: int
+    asked_at: float
     deadline: float
     copies: list[Copy] | None = None  # None while it waits for room.
     filling: list[Copy] = field(default_factory=list)  # Of a store.
-    reading: list[Run] = field(default_factory=list)  # Of a load.
+    reading: list[tuple[DiskTier, Run]] = field(default_factory=list)  # Of a load.
     damaged: bool = False
 
     @property
@@ -56,7 +58,8 @@ class Leases:
         if len(set(request.keys)) != len(request.keys):
             raise ProtocolError("a lease names a key twice")
         request.private = not may_use_disk(peer.policy, request.private)  # No switch undoes that.
-        lease = Lease(peer, id, request, peer.shelf, peer.shard, self._clock() + WAIT_SECONDS)
+        now = self._clock()
+        lease = Lease(peer, id, request, peer.shelf, peer.shard, now, now + WAIT_SECONDS)
         self.held[peer, id] = lease
         self.waiting[lease] = None
         if len(self.waiting) > MAX_WAITING:
@@ -113,12 +116,12 @@ class Leases:
         now = self._clock()
         while self.orphans and self.orphans[0].deadline <= now:
             self._end(self.orphans.pop(0), filled=False)
-        # A worker ends its stores only between steps, and a step may take any time.
-        mid_step = {x.peer for x in self.held.values() if x.filling} if self.short_of_room else ()
+        # A worker ends its stores only between steps, so room may be a long step away.
+        mid_step = self.short_of_room and any(lease.filling for lease in self.held.values())
         self.short_of_room = False
         for lease in sorted(self.waiting, key=lambda lease: isinstance(lease.request, Reserve)):
-            if isinstance(lease.request, Reserve) and lease.peer in mid_step:
-                lease.deadline = now + WAIT_SECONDS
+            if mid_step and isinstance(lease.request, Reserve):
+                lease.deadline = min(now, lease.asked_at + STEP_SECONDS) + WAIT_SECONDS
             if lease.peer.policy.mode == "off":
                 self._refuse(lease, "the cache is off", cause=None)
             elif lease.deadline <= now:
@@ -130,15 +133,15 @@ class Leases:
                 self._serve_load(lease)
 
     def _give_up_reads(self, lease: Lease) -> None:
-        if (disk := self._saver.disk) is not None and lease.reading:
-            disk.note_error("stalled", TimeoutError("a read took too long"))
-            self.distrust(disk, lease.shelf, [c.key for c in lease.copies or () if c.missing])
+        if lease.reading:
+            lease.reading[0][0].note_error("stalled", TimeoutError("a read took too long"))
+            for disk, run in lease.reading:
+                disk.overdue.add(run)
+            self.drop_unread(lease.copies or ())
 
-    def distrust(self, disk: DiskTier, shelf: Shelf, keys: list[bytes]) -> None:
-        """So that these can be stored afresh. A slot stays leased while a read may yet land."""
-        disk.evict(filter(None, map(disk.runs_of(shelf.layout.namespace).get, keys)), "damaged")
-        copies = filter(None, map(shelf.copies.get, dict.fromkeys(keys)))
-        self._ram.evict([copy for copy in copies if copy.missing], "damaged")
+    def drop_unread(self, copies: Iterable[Copy]) -> None:
+        """So that their keys can be stored afresh. A slot stays leased while a read may land."""
+        self._ram.evict((copy for copy in copies if copy.missing and not copy.dropped), "damaged")
 
     def _take_slots(self, lease: Lease, salt_of: Callable[[bytes], bytes]) -> list[Copy] | None:
         """Leases a copy for each key, all or none, so that no two leases wait on each other."""
@@ -184,8 +187,8 @@ class Leases:
 
     def _serve_load(self, lease: Lease) -> None:
         disk = self._saver.disk if lease.uses_disk else None
-        runs = disk.runs_of(lease.shelf.layout.namespace) if disk else {}
         bit, keys = 1 << lease.shard, lease.request.keys
+        runs = disk.readable(lease.shelf.layout.namespace, keys) if disk else {}
         if lease.damaged:
             self._refuse(lease, DAMAGED)
             return
@@ -205,20 +208,23 @@ class Leases:
                 self._ram.lease(span)  # The read may outlast the lease that asked for it.
                 for copy in span:
                     copy.filling |= bit
-                lease.reading.append(run)
+                lease.reading.append((disk, run))
                 lease.deadline = self._clock() + WAIT_SECONDS  # The drive gets its full time.
                 slots = [copy.view(lease.shard) for copy in span]
-                disk.read(run, lease.shard, first, slots, partial(self._read, lease, run, span))
+                then = partial(self._read, lease, (disk, run), span)
+                disk.read(run, lease.shard, first, slots, lambda: lease in self.waiting, then)
 
-    def _read(self, lease: Lease, run: Run, span: list[Copy], verified: bool) -> None:
+    def _read(
+        self, lease: Lease, source: tuple[DiskTier, Run], span: list[Copy], verified: bool | None
+    ) -> None:
         bit = 1 << lease.shard
         for copy in span:
             copy.filling &= ~bit
             if verified:
                 copy.missing &= ~bit
                 copy.savable = True
-        lease.reading.remove(run)
-        lease.damaged |= not verified
+        lease.reading.remove(source)
+        lease.damaged |= verified is False
         self._ram.release(span)
 
     def _grant(self, lease: Lease, copies: list[Copy], indexes: list[int]) -> None:

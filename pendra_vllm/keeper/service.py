@@ -77,7 +77,10 @@ class Service:
                 cache.sharing.unmapped(peer, message.segment)
             case p.Distrust():
                 if disk := cache.disk_for(peer, private=False):
-                    cache.leases.distrust(disk, _shelf_of(peer), message.keys)
+                    shelf, keys = _shelf_of(peer), dict.fromkeys(message.keys)
+                    runs = disk.runs_of(shelf.layout.namespace)
+                    disk.evict(filter(None, map(runs.get, keys)), "damaged")
+                    cache.leases.drop_unread(filter(None, map(shelf.copies.get, keys)))
             case p.Clear():
                 self._clear(peer, id, message)
             case p.MakeRoom():

@@ -91,6 +91,7 @@ def build_status(cache: Cache, governor: Governor, ledger: Ledger) -> Status:
             governor.folder_problem
             or (tier.problem if tier else None)
             or ("A write to the drive hangs" if cache.saver.is_stuck() else None)
+            or ("Reads from the drive hang, or are far behind" if tier and tier.is_behind else None)
             or governor.disk_budget.problem
             or (WRITES_SPENT if cache.saver.is_out_of_budget() else None)
         )

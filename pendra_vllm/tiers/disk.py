@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 FOLDER_OVERHEAD = 32 * KIB  # The folders themselves count towards the cap.
 RATE_VALID_SECONDS = 30.0
+MAX_OVERDUE = 4  # As many as may hold every reader.
 Doomed = Callable[[Run], bool]
 
 
@@ -33,7 +34,7 @@ class DiskTier:
         self.limit = 0
         self.held = 0
         self.in_flux = 0  # Files being written or deleted: on the drive, not in the index.
-        self.reads = 0
+        self.overdue: set[Run] = set()  # Still being read, for a load that has given up.
         self.read_rate = Rate(clock, RATE_VALID_SECONDS)
         self.erased_bytes = 0
         self.indexed = False
@@ -41,6 +42,7 @@ class DiskTier:
         self._index: dict[str, dict[bytes, Run]] = {}
         self._by_use: OrderedDict[Run, None] = OrderedDict()
         self._by_read: OrderedDict[Run, None] = OrderedDict()
+        self._reading: Counter[Run] = Counter()
         self._unstamped: set[Run] = set()
         self._undeleted: list[Run] = []
         self._layouts: dict[Layout, Layout] = {}
@@ -122,25 +124,54 @@ class DiskTier:
         shard: int,
         first: int,
         slots: Sequence[memoryview],
-        then: Callable[[bool], None],
+        wanted: Callable[[], bool],
+        then: Callable[[bool | None], None],
     ) -> None:
-        def done(error: OSError | None) -> None:
-            self.reads -= 1
-            if error is None:
+        """`then` hears whether the bytes are right; None if that says nothing of the file."""
+
+        def work() -> bool:
+            if still_wanted := wanted():
+                self.folder.read(run, shard, first, slots)
+            return still_wanted
+
+        def done(result: bool | OSError) -> None:
+            self._reading[run] -= 1
+            if not self._reading[run]:
+                del self._reading[run]
+                self.overdue.discard(run)
+            if result is True:
                 self.read_rate.record(sum(map(len, slots)), began_at)
-            if run in self._by_use:  # Otherwise it was evicted meanwhile, which is no error.
-                if error is None:
+                if run in self._by_use:
                     run.read_at = self._clock()
                     self._by_read.move_to_end(run)
                     self._unstamped.add(run)
-                else:
-                    self.note_error("read" if error.errno else "damaged", error)
-                    self.evict([run], "damaged")
-            then(error is None)
+                then(True)
+            elif isinstance(result, OSError) and run in self._by_use:
+                self.note_error("read" if result.errno else "damaged", result)
+                self.evict([run], "damaged")
+                then(False)
+            else:  # It was called off, or evicted meanwhile, which is no error.
+                then(None)
 
-        self.reads += 1
+        self._reading[run] += 1
         began_at = self._clock()
-        self._jobs.run("read", partial(self.folder.read, run, shard, first, slots), done)
+        self._jobs.run("read", work, done)
+
+    @property
+    def is_reading(self) -> bool:
+        return bool(self._reading)
+
+    @property
+    def is_behind(self) -> bool:
+        return len(self.overdue) >= MAX_OVERDUE
+
+    def readable(self, namespace: str, keys: Iterable[bytes]) -> dict[bytes, Run]:
+        """A slow file may be a good one, so it stays. But nobody else waits for it meanwhile."""
+        runs = self.runs_of(namespace)
+        if not self.overdue:
+            return runs
+        found = () if self.is_behind else (key for key in keys if key in runs)
+        return {key: runs[key] for key in found if runs[key] not in self.overdue}
 
     def evict(self, runs: Iterable[Run], cause: str) -> list[Run]:
         gone = [run for run in dict.fromkeys(runs) if run in self._by_use]

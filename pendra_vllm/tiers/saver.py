@@ -132,7 +132,7 @@ class Saver:
             self._skip(self._queue.pop(), "backlog")
         while self._queue and disk.indexed and len(self._writing) < WRITES_AT_ONCE:
             run = self._queue[0]
-            if disk.reads and not hurry and now - run.opened_at < 2 * GATHER_SECONDS:
+            if disk.is_reading and not hurry and now - run.opened_at < 2 * GATHER_SECONDS:
                 return  # Reads go first.
             blocks, cause = self._writable_blocks(run, disk, now)
             if blocks < len(run.copies):

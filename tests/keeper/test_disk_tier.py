@@ -1,7 +1,10 @@
 """The disk tier's rules, on a real keeper."""
 
+import contextlib
+import fcntl
 import os
 import shutil
+import signal
 import subprocess
 import time
 
@@ -194,12 +197,36 @@ def test_a_damaged_prompt_is_stored_afresh_while_a_read_of_it_still_hangs(host):
     path.unlink()
     os.mkfifo(path)
     with Borrower(host) as engine:
-        engine.link.ask(p.Fetch(keys, False))
+        _, stuck = engine.link.ask(p.Fetch(keys, False))
         time.sleep(0.5)
         engine.link.tell(p.Distrust(keys))
         engine.store(keys)
         assert (engine.tiers(keys), engine.loads_right(keys)) == ("rrrr", True)
+        assert isinstance(stuck.result(WAIT_SECONDS + 5), p.Refused)
+        assert host.settle().tiers["disk"].held_bytes > 4 * BLOCK, "the fresh copy stays"
     host.keeper().kill()
+
+
+def test_reads_that_run_late_cost_no_file_and_nobody_queues_behind_them(host):
+    prompts = [keys_of(number, 2) for number in range(10)]
+    host.start_keeper()
+    with Borrower(host) as engine:
+        for keys in prompts:
+            engine.store(keys)
+    assert saved_after_restart(host, *prompts) == ["dd"] * 10
+    files = host.files()
+    with contextlib.ExitStack() as holds, Borrower(host) as engine:
+        holds.callback(signal.signal, signal.SIGIO, signal.signal(signal.SIGIO, signal.SIG_IGN))
+        with contextlib.ExitStack() as slow:
+            for path in files:  # Opening a leased file blocks until its holder lets go.
+                fcntl.fcntl(slow.enter_context(path.open("r+b")), fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            answers = [engine.link.ask(p.Fetch(keys, False))[1] for keys in prompts[:9]]
+            assert {type(answer.result(WAIT_SECONDS + 5)) for answer in answers} == {p.Refused}
+            assert (engine.tiers(prompts[9]), engine.loads_right(prompts[9])) == ("..", False)
+            assert "far behind" in host.status().tiers["disk"].problem
+        eventually(lambda: [engine.tiers(keys) for keys in prompts] == ["dd"] * 10)
+        assert all(map(engine.loads_right, prompts))
+    assert host.files() == files
 
 
 def test_a_store_outwaits_the_long_step_that_holds_the_buffer(host):

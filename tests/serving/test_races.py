@@ -51,8 +51,9 @@ def test_a_delayed_rank_holds_the_other_back_and_both_reuse_the_same(host):
     tokens = prompt("delayed rank")
     with Server(host, model("llama"), "-tp", "2", *slow_copies.FLAGS, env=env) as server:
         cold = server.complete(tokens)
-        server.post("/reset_prefix_cache")
-        assert server.complete(tokens).agrees_with(cold), "while one shard is still on its way"
+        server.reset_pool()
+        answer, tiers = server.complete_from(tokens)  # While one shard is still on its way.
+        assert (tiers in ({}, {"ram": 1024}), answer.agrees_with(cold)) == (True, True)
         host.settle()
         server.reset_pool()
         server.complete(prompt("fills the same blocks"), **COLD)
@@ -60,6 +61,34 @@ def test_a_delayed_rank_holds_the_other_back_and_both_reuse_the_same(host):
         answer, tiers = server.complete_from(tokens)
         assert (tiers, answer.agrees_with(cold)) == ({"ram": 1024}, True)
         assert server.metrics()["pendra_kv_load_seconds_sum:ram"] > 0.75, "the delay applied"
+
+
+@pytest.mark.slow
+def test_a_disconnect_during_a_load_or_a_store_frees_its_blocks_and_spoils_nothing(host):
+    tokens, env = prompt("left", 600), slow_copies.variables(2)
+    with Server(host, model("llama"), *SMALL_POOL, *slow_copies.FLAGS, env=env) as server:
+
+        def leave_when(check):
+            body = {"model": "model", "prompt": tokens, "max_tokens": 400, "ignore_eos": True}
+            with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}):
+                eventually(check)
+
+        nothing_stored = {"kv_transfer_params": {"max_offload_tokens": 0}} | COLD
+        other = prompt("takes the same blocks", 900)
+        cold, cold_other = (server.complete(t, **nothing_stored) for t in (tokens, other))
+        for phase, is_under_way in (
+            ("store", lambda: host.status().pending_writes >= 18 and not host.files()),
+            ("load", lambda: server.metrics()["vllm:kv_cache_usage_perc"] > 0.4),
+        ):
+            server.reset_pool()
+            leave_when(is_under_way)
+            assert server.complete(other, **nothing_stored).agrees_with(cold_other), phase
+            host.settle()
+            eventually(lambda: server.metrics()["vllm:kv_cache_usage_perc"] == 0)
+        assert server.reused()["ram"] == 0, "it left before its load had ended"
+        server.reset_pool()
+        answer, tiers = server.complete_from(tokens)
+        assert (tiers, answer.agrees_with(cold)) == ({"ram": 576}, True)
 
 
 def test_a_load_that_fails_after_its_head_landed_leaves_no_nan_behind(host):

@@ -17,7 +17,7 @@ def audit(cache):
     assert all(copy.savable and not copy.missing for run in pending for copy in run.copies)
     holders = [*pending, *leases.held.values(), *leases.orphans]
     known = Counter(copy for holder in holders for copy in holder.copies or ())
-    reading = cache.disk is None or cache.disk.reads or any(c.filling for c in indexed)
+    reading = cache.disk is None or cache.disk.is_reading or any(c.filling for c in indexed)
     for shelf in ram.shelves.values():
         assert shelf.free_slots == sum(len(segment.free) for segment in shelf.owners)
         for segment, owners in shelf.owners.items():

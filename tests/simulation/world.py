@@ -145,11 +145,11 @@ class World:
         # Sometimes more than was found, as after an eviction since the lookup.
         hit = len(tiers.split(b"\0")[0]) + (self.random.random() < 0.05)
         for worker in engine if hit else ():
-            reads = self.cache.disk.reads if self.cache.disk else 0
+            reads = self.cache.disk._reading.total() if self.cache.disk else 0
             alone = not self.cache.leases.waiting
             worker.borrow(p.Fetch(keys[:hit], private))
             if alone and self.cache.disk and not self.allows_disk(worker, private):
-                assert self.cache.disk.reads == reads, "a private request read the disk"
+                assert self.cache.disk._reading.total() == reads, "a private request read the disk"
 
     def finish(self, worker, loan, succeed=True):
         if isinstance(loan.request, p.Reserve):
