@@ -56,6 +56,7 @@ class Pendra(Contender):
 
     def start(self) -> None:
         self.host.home.write_setting("disk_cap", "20GB")
+        self.host.home.write_setting("ram", f"{PEER_RAM_BYTES}B")
         self._serve(PENDRA, engines=1)
 
 

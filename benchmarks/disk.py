@@ -261,7 +261,7 @@ def main() -> None:
                     benchmark.read(ram, to_pool)
     measure.print_table(*benchmark.rows())
     print(
-        f"\nMedian (least-most) of {options.rounds} interleaved rounds. Read target: 70% or more."
+        f"\nMedian (least-most) of {options.rounds} interleaved rounds. Read target: 80% or more."
     )
 
 

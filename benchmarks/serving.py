@@ -18,6 +18,7 @@ from .workloads import FirstTokens, Samples
 # Just past a multiple of 256, which is LMCache's chunk.
 SHORT, LONG = 2050, 7940
 WIDE_TOKEN_BYTES = 64 * KIB
+SMOL_TOKEN_BYTES = 45 * KIB
 CHAT_POOL_TOKENS = 3200
 
 
@@ -79,19 +80,27 @@ class Run:
 
     def wide(self) -> None:
         def others() -> None:
-            print("Timing decoding", flush=True)
+            print("Timing misses on full tiers, and decoding", flush=True)
+            if self.options.long_rounds >= 3:  # Which fill them.
+                next(iter(parts.values())).misses_on_full_tiers(contenders)
             self.samples |= workloads.decoding(contenders, rounds)
             self.samples |= workloads.stalls([c for c in contenders if c.has_ram], SHORT, rounds)
 
         rounds = self.options.rounds
-        parts = {f"wide, {SHORT:,} tokens": FirstTokens(SHORT, rounds)}
+        parts = {f"wide, {SHORT:,} tokens": FirstTokens(SHORT, rounds, WIDE_TOKEN_BYTES)}
         if self.options.long_rounds:
-            parts[f"wide, {LONG:,} tokens"] = FirstTokens(LONG, self.options.long_rounds)
+            parts[f"wide, {LONG:,} tokens"] = FirstTokens(
+                LONG, self.options.long_rounds, WIDE_TOKEN_BYTES
+            )
         with self._serving(model("wide"), ["--max-model-len", "8192", *_pool(9216)]) as contenders:
             self._first_tokens(contenders, parts, others)
 
     def smol(self) -> None:
-        parts = {f"SmolLM2, {SHORT:,} tokens": FirstTokens(SHORT, self.options.long_rounds or 1)}
+        parts = {
+            f"SmolLM2, {SHORT:,} tokens": FirstTokens(
+                SHORT, self.options.long_rounds or 1, SMOL_TOKEN_BYTES
+            )
+        }
         with self._serving(CHAT_MODEL, []) as contenders:
             self._first_tokens(contenders, parts, lambda: None)
 

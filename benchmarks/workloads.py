@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from tests.support.server import prompt
 
 from . import measure
@@ -47,10 +49,14 @@ def stream(contender: Contender, tokens: list[int], new_tokens: int = 1) -> Repl
     return reply
 
 
-def turns(contenders: Sequence[Contender], rounds: int) -> Iterator[tuple[int, Contender]]:
+def turns(
+    contenders: Sequence[Contender], rounds: int, pause: float = 0
+) -> Iterator[tuple[int, Contender]]:
+    """`pause` is for work that the last one puts off until it is idle."""
     for number in range(rounds):
         first = number % len(contenders)
         for contender in (*contenders[first:], *contenders[:first]):
+            time.sleep(pause)
             contender.rest()
             yield number, contender
 
@@ -66,36 +72,50 @@ def warm_up(contender: Contender) -> None:
 
 
 class FirstTokens:
-    def __init__(self, length: int, prompts: int) -> None:
+    def __init__(self, length: int, prompts: int, token_bytes: int) -> None:
+        self._token_bytes = token_bytes
         self._prompts = [prompt((length, number), length) for number in range(prompts)]
         self._length = length
         self._first: dict[int, list[int]] = {}
         self.samples: Samples = defaultdict(list)
 
-    def _time(self, kind: str, contender: Contender, number: int) -> None:
+    def _time(self, kind: str, contender: Contender, number: int) -> float:
         reply = stream(contender, self._prompts[number])
-        wanted = 0 if kind == "miss" else self._length // 256 * 256
+        wanted = 0 if kind.startswith("miss") else self._length // 256 * 256
         where = f"{contender.name}'s {kind} at {self._length} tokens"
         measure.require(reply.reused == wanted, f"{where} reused {reply.reused}, not {wanted}")
         agrees = self._first.setdefault(number, reply.tokens) == reply.tokens
         measure.require(agrees, f"{where} gave another token")
         self.samples[kind, contender.name].append(reply.arrivals[0] * 1000)
+        return reply.arrivals[0] * 1000
 
     def misses_and_memory_hits(self, contenders: Sequence[Contender]) -> None:
         for number, contender in turns(contenders, len(self._prompts)):
             self._time("miss", contender, number)
         last = len(self._prompts) - 1
         for _, contender in turns(contenders, HIT_ROUNDS):
-            self._time("pool hit", contender, last)
+            pool = self._time("pool hit", contender, last)
             if contender.has_ram:
                 contender.server.reset_pool()
                 contender.rest()
-                self._time("RAM hit", contender, last)
+                ram = self._time("RAM hit", contender, last)
+                # Identical servers differ, and each one's own pool hit takes that out.
+                self.samples["RAM hit less pool hit", contender.name].append(ram - pool)
+        source, target = np.ones((2, self._length // 256 * 256 * self._token_bytes), np.uint8)
+        copies = (measure.timed(partial(np.copyto, target, source)) for _ in range(HIT_ROUNDS))
+        self.samples["RAM hit less pool hit", "one memcpy"] = [s * 1000 for s in copies]
 
     def disk_hits(self, restarted: Sequence[Contender]) -> None:
-        for number, contender in turns(restarted, len(self._prompts)):
-            time.sleep(1)  # As between a returning user and the next.
+        for number, contender in turns(restarted, len(self._prompts), pause=3):
             self._time("disk hit", contender, number)
+
+    def misses_on_full_tiers(self, contenders: Sequence[Contender]) -> None:
+        """Ours takes its memory as copies arrive, and the peers at their start. Now all have."""
+        count = len(self._prompts)
+        self._prompts += [prompt((self._length, "full", n), self._length) for n in range(count)]
+        for number, contender in turns(contenders, count):
+            self._time("miss, RAM full", contender, count + number)
+        del self._prompts[count:]
 
 
 def decoding(contenders: Sequence[Contender], rounds: int) -> Samples:

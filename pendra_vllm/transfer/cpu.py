@@ -12,7 +12,7 @@ import numpy as np
 
 from .device import Addresses
 
-MIN_BYTES_PER_THREAD = 4 << 20
+MIN_BYTES_PER_THREAD = 8 << 20
 
 # Compiled at start by llvmlite, which comes with vLLM, so the wheel stays pure Python.
 # memcpy bypasses the CPU's caches only for pieces far larger than ours; without that, every
