@@ -30,6 +30,7 @@ test: models
 	$(BIN)/python -m pytest -m 'not slow'
 
 test-all: models
+	$(BIN)/uv pip install --python $(BIN)/python --group slow-tests
 	$(BIN)/python -m pytest
 
 lint: setup
@@ -54,6 +55,7 @@ bench-parts: models
 	$(BIN)/python -m benchmarks.keeper
 	$(BIN)/python -m benchmarks.index
 	$(BIN)/python -m benchmarks.lookup
+	$(BIN)/python -m benchmarks.divergence
 	$(BIN)/python -m benchmarks.slow_drive
 
 clean:

@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 
 import pytest
@@ -11,7 +12,8 @@ else:
     settings.load_profile("seeded")
 
 
-def _host(folder):
+@contextlib.contextmanager
+def scratch_host(folder):
     from .support.host import Host
 
     with Host(folder) as host:
@@ -23,9 +25,11 @@ def _host(folder):
 
 @pytest.fixture
 def host(tmp_path):
-    yield from _host(tmp_path)
+    with scratch_host(tmp_path) as host:
+        yield host
 
 
 @pytest.fixture(scope="module")
 def shared_host(tmp_path_factory):
-    yield from _host(tmp_path_factory.mktemp("host"))
+    with scratch_host(tmp_path_factory.mktemp("host")) as host:
+        yield host

@@ -3,13 +3,15 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
 from ..keeper.home import Home, own_variables
 from ..rules.settings import SettingsError
+from .output import InputError, printable
 
 app = typer.Typer(
     help="Looks after the KV cache of `vllm serve MODEL --kv-connector pendra`.",
@@ -20,10 +22,11 @@ app = typer.Typer(
 config_app = typer.Typer(help="Show or change the settings.")
 app.add_typer(config_app, name="config")
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="VLLM_API_KEY", help="The server's API key.")]
 
 
 def _fail(message: object, code: int) -> NoReturn:
-    typer.echo(f"pendra-vllm: {message}", err=True)
+    typer.echo(printable(f"pendra-vllm: {message}"), err=True)
     raise typer.Exit(code)
 
 
@@ -32,19 +35,73 @@ def _reporting_errors() -> Iterator[None]:
     """Exit code 2 is for what the user typed, and 1 for what went wrong."""
     try:
         yield
-    except SettingsError as error:
+    except (SettingsError, InputError) as error:
         _fail(error, 2)
     except OSError as error:
         _fail(error, 1)
 
 
 @app.command()
-def status(as_json: Json = False) -> None:
+def status(
+    as_json: Json = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Refresh each second.")] = False,
+) -> None:
     """Show what each tier holds, and what it has saved."""
     from . import status
 
+    with _reporting_errors(), suppress(KeyboardInterrupt, BrokenPipeError):
+        (status.watch if watch else status.show)(Home.from_environ(), as_json)
+
+
+@app.command()
+def console(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8765,
+) -> None:
+    """Serve the web page on loopback: memory and storage, the breakdown, the settings."""
+    from ..console import server
+
+    with _reporting_errors(), suppress(KeyboardInterrupt):
+        server.run(Home.from_environ(), port)
+
+
+@app.command()
+def probe(
+    url: Annotated[str, typer.Option(help="Any vLLM server.")] = "http://localhost:8000",
+    model: Annotated[str | None, typer.Option(help="The server's first, if left out.")] = None,
+    api_key: ApiKey = None,
+    as_json: Json = False,
+) -> None:
+    """Measure what six kinds of edit to a prompt cost on a live server."""
+    from . import probe
+    from .remote import Remote
+
     with _reporting_errors():
-        status.show(Home.from_environ(), as_json)
+        probe.run(Remote(url, api_key), model, as_json)
+
+
+@app.command()
+def explain(
+    a: Annotated[Path, typer.Argument(help="The earlier request body, or a text file.")],
+    b: Annotated[Path, typer.Argument(help="The later one.")],
+    url: Annotated[str | None, typer.Option(help="A vLLM server to render them.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="Or a model's name or folder.")] = None,
+    api_key: ApiKey = None,
+    as_json: Json = False,
+) -> None:
+    """Show where two prompts part, the tokens that this loses, and what to move."""
+    from . import explain, prompts, tokenizers
+    from .remote import Remote
+
+    with _reporting_errors():
+        bodies = prompts.read_body(a), prompts.read_body(b)
+        renderer: tokenizers.Tokenizer
+        if url and not tokenizer:
+            renderer = tokenizers.ServersTokenizer(Remote(url, api_key))
+        elif tokenizer and not url:
+            renderer = tokenizers.LocalTokenizer(tokenizer)
+        else:
+            raise InputError("Give one of --url SERVER and --tokenizer MODEL, to render them.")
+        explain.show(explain.explain(*bodies, renderer), a, b, as_json)
 
 
 @app.command()
@@ -141,7 +198,6 @@ def unset_setting(key: str, as_json: Json = False) -> None:
 
 def _change(key: str, text: str | None, as_json: bool) -> None:
     from . import config
-    from .output import printable
 
     with _reporting_errors():
         home = Home.from_environ()

@@ -1,91 +1,98 @@
 """`pendra-vllm status`: the breakdown by tier."""
 
 import json
-from datetime import datetime
+import time
 from typing import Any
 
 import msgspec
 from rich import box
+from rich.console import Console
 from rich.table import Table
 
 from ..keeper import protocol as p
 from ..keeper.home import Home, own_variables
-from ..rules.units import show_size
+from ..keeper.link import KeeperError
 from ..tiers.folder import SUBFOLDER
+from . import breakdown
 from .control import fetch_status
 from .output import console, printable
 
-_NAMES = {"gpu": "GPU pool", "ram": "RAM", "disk": "Disk"}
+WATCH_SECONDS = 1.0
 
 
-def _without_keeper(home: Home) -> dict[str, Any]:
+class NoKeeper(msgspec.Struct):
+    """What is known without one, under the names that its status has."""
+
+    mode: str
+    cache_dir: str
+    tiers: dict[str, p.TierStatus]
+    engines: list[p.EngineStatus] = []
+    keeper_pid: None = None
+    pending_writes: None = None
+    unified_memory: None = None
+    settings_problem: None = None
+    divergence_lost_tokens: None = None
+
+
+def without_keeper(home: Home) -> NoKeeper:
     settings = home.settings(own_variables())
     folder = home.cache_dir(settings)
-    tiers = {tier: p.TierStatus() for tier in _NAMES}
+    tiers = {tier: p.TierStatus() for tier in breakdown.NAMES}
     tiers["disk"].held_bytes = sum(f.stat().st_size for f in folder.glob(f"{SUBFOLDER}/*/*/*.kv"))
-    return {
-        "keeper_pid": None,
-        "mode": settings.mode,
-        "cache_dir": str(folder),
-        "pending_writes": None,
-        "tiers": msgspec.to_builtins(tiers),
-        "engines": [],
-        "unified_memory": None,
-    }
+    return NoKeeper(settings.mode, str(folder), tiers)
 
 
-def read(home: Home) -> dict[str, Any]:
-    if (status := fetch_status(home)) is None:
-        return _without_keeper(home)
+def _as_json(status: p.Status | NoKeeper) -> dict[str, Any]:
     return {name: msgspec.to_builtins(getattr(status, name)) for name in status.__struct_fields__}
 
 
-def _count(value: int | None) -> str:
-    return "-" if value is None else f"{value:,}"
-
-
-def _together(pool: dict[str, Any], ram: dict[str, Any]) -> dict[str, Any]:
-    """Where the GPU shares the host's memory, the pool and the RAM tier are one row."""
-    sums = ("held_bytes", "limit_bytes", "reused_tokens", "hits")
-    both = {name: (pool[name] or 0) + (ram[name] or 0) for name in sums}
-    lookups = max(pool["lookups"] or 0, ram["lookups"] or 0)
-    return ram | both | {"lookups": lookups, "hits": min(both["hits"], lookups)}
+def _print(status: p.Status | NoKeeper, out: Console) -> None:
+    if isinstance(status, NoKeeper):
+        out.print(f"Mode {status.mode}. No keeper is running.")
+    else:
+        since = breakdown.show_time(status.since)
+        out.print(f"Mode {status.mode}. Keeper pid {status.keeper_pid}, up since {since}.")
+    table = Table("Tier", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in breakdown.HEADINGS:
+        table.add_column(heading, justify="right")
+    notes = []
+    for _, name, cells, tier in breakdown.rows(status.tiers, bool(status.unified_memory)):
+        table.add_row(name, *cells)
+        notes += [f"{name} limit: {tier.limit_source}."] if tier.limit_source else []
+        notes += [f"{name}: {tier.problem}."] if tier.problem else []
+    out.print(table)
+    notes.append(f"Cache folder: {status.cache_dir}")
+    if status.pending_writes:
+        notes.append(f"{status.pending_writes:,} blocks are waiting to be written.")
+    if lost := status.divergence_lost_tokens:
+        notes.append(f"{lost:,} tokens were lost to early divergences: see `pendra-vllm explain`.")
+    if problem := status.settings_problem:
+        notes.append(f"The settings file is ignored until this is mended: {problem}")
+    for engine in status.engines:
+        density = ", ".join(filter(None, (engine.density, engine.density_note)))
+        notes.append(f"Engine {engine.model} (pid {engine.pid}): {engine.mode}, density {density}.")
+    for note in notes:
+        out.print(printable(note), soft_wrap=True)
 
 
 def show(home: Home, as_json: bool) -> None:
-    status = read(home)
-    if as_json:
-        print(json.dumps(status, indent=2))
-        return
+    status = fetch_status(home) or without_keeper(home)
+    print(json.dumps(_as_json(status), indent=2)) if as_json else _print(status, console())
+
+
+def watch(home: Home, as_json: bool) -> None:
+    """Until Ctrl-C, through a keeper's restarts. As JSON, it prints a line each time."""
     out = console()
-    if status["keeper_pid"] is None:
-        out.print(f"Mode {status['mode']}. No keeper is running.")
-    else:
-        since = datetime.fromtimestamp(status["since"]).strftime("%Y-%m-%d %H:%M:%S")
-        out.print(f"Mode {status['mode']}. Keeper pid {status['keeper_pid']}, up since {since}.")
-    table = Table("Tier", box=box.SIMPLE_HEAD)
-    for heading in ("Tokens reused", "Held", "Limit", "Hits of lookups"):
-        table.add_column(heading, justify="right")
-    notes = []
-    rows = {name: status["tiers"][tier] for tier, name in _NAMES.items()}
-    if status["unified_memory"]:
-        rows = {"Memory": _together(rows.pop("GPU pool"), rows.pop("RAM")), **rows}
-    for name, row in rows.items():
-        sizes = [show_size(row[k], decimal=name == "Disk") for k in ("held_bytes", "limit_bytes")]
-        hits = "-" if row["lookups"] is None else f"{row['hits']:,} of {row['lookups']:,}"
-        table.add_row(name, _count(row["reused_tokens"]), *sizes, hits)
-        notes += [f"{name} limit: {row['limit_source']}."] if row["limit_source"] else []
-        notes += [f"{name}: {row['problem']}."] if row["problem"] else []
-    out.print(table)
-    notes.append(f"Cache folder: {status['cache_dir']}")
-    if status["pending_writes"]:
-        notes.append(f"{status['pending_writes']:,} blocks are waiting to be written.")
-    if problem := status.get("settings_problem"):
-        notes.append(f"The settings file is ignored until this is mended: {problem}")
-    for engine in status["engines"]:
-        density = ", ".join(filter(None, (engine["density"], engine["density_note"])))
-        notes.append(
-            f"Engine {engine['model']} (pid {engine['pid']}): {engine['mode']}, density {density}."
-        )
-    for note in notes:
-        out.print(printable(note), soft_wrap=True)
+    while True:
+        try:
+            status = fetch_status(home) or without_keeper(home)
+        except (KeeperError, ConnectionError, TimeoutError) as error:
+            console(stderr=True).print(printable(f"No status just now: {error}."))
+        else:
+            if as_json:
+                print(json.dumps(_as_json(status)), flush=True)
+            else:
+                with out:  # One write, so that it doesn't flicker.
+                    out.clear()
+                    _print(status, out)
+        time.sleep(WATCH_SECONDS)

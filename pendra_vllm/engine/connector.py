@@ -175,6 +175,7 @@ class PendraConnector(OffloadingConnector):
         for new in scheduler_output.scheduled_new_reqs:
             if (tracked := tenant.requests.by_id[new.req_id]).reused_tokens is None:
                 tenant.counts.started(tracked, new.num_computed_tokens, pool_is_on)
+                tenant.counts.lost(tenant.divergences.observe(tracked.request, new.num_computed_tokens))
                 tenant.manager.pace.prefill_began(tracked, new.num_computed_tokens)
         if scheduler_output.scheduled_new_reqs:
             tenant.report()

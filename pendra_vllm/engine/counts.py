@@ -23,6 +23,8 @@ class Counts:
         self.tiers = {tier: TierStatus(reused_tokens=0, lookups=0, hits=0) for tier in TIERS}
         self._block_tokens = block_tokens
         self._corrections: Counter[CacheHitSource] = Counter()
+        self._unpriced: Counter[str] = Counter()  # Tokens reused, until their time is counted.
+        self._load_seconds = dict.fromkeys(TIERS, 0.0)
         self._stats: OffloadingConnectorStats | None = None
 
     def _pending(self) -> OffloadingConnectorStats:
@@ -46,6 +48,18 @@ class Counts:
             self._pending().increase_counter("pendra_kv_loads_declined")
         tracked.declined = True
 
+    def lost(self, tokens: int) -> None:
+        if tokens:
+            self._pending().increase_counter("pendra_kv_divergence_lost_tokens", tokens)
+
+    def price(self, prefill_rate: float | None) -> None:
+        """Time saved: what computing the reused tokens would take, less their loads."""
+        if not prefill_rate or (not self._unpriced and self.tiers["gpu"].saved_seconds is not None):
+            return
+        for name, tier in self.tiers.items():
+            saved = self._unpriced.pop(name, 0) / prefill_rate - self._load_seconds[name]
+            tier.saved_seconds, self._load_seconds[name] = (tier.saved_seconds or 0) + saved, 0
+
     def admitted(self, tracked: Tracked) -> dict[CacheHitSource, int]:
         """vLLM counts a load as it begins. We take that back until it has succeeded."""
         tracked.counted_by_vllm = True
@@ -66,6 +80,7 @@ class Counts:
         if success:
             seconds = time.monotonic() - tracked.load_began
             tier = "disk" if tracked.loaded["disk"] else "ram"
+            self._load_seconds[tier] += seconds
             self._pending().observe_histogram("pendra_kv_load_seconds", seconds, (tier,))
         else:
             tracked.loaded.clear()
@@ -93,4 +108,5 @@ class Counts:
             if tokens[tier]:
                 self._add("hits", tier, 1)
                 self._add("reused_tokens", tier, tokens[tier])
+                self._unpriced[tier] += tokens[tier]
             left -= tokens[tier]

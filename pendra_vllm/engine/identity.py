@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
+from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ..keeper.home import Home, host_id
+from ..keeper.protocol import Footprint
 from ..rules.keys import Layout, digest_of
 from ..rules.units import PAGE, round_up
 from .digests import Stamp, digest_files
@@ -29,6 +32,7 @@ class Shard(KVConnectorHandshakeMetadata):
     facts: dict[str, Any]
     only_own_bytes: bool
     unified_memory: bool
+    devices: dict[str, int] = field(default_factory=dict)  # Its GPU's memory, by its id.
     files: list[Stamp] = field(default_factory=list)
     digest: str | None = None
     unidentified: str | None = None  # Why the weights can't be told from others.
@@ -56,6 +60,9 @@ def describe_shard(
     slot_bytes = max(round_up(max(map(sum, page_sizes))), PAGE)
     facts = shard_facts(config, caches) | {"pages": page_sizes}
     shard = Shard(parallel.rank, keeper_name(home), slot_bytes, facts, only_own_bytes, is_unified())
+    if not current_platform.is_cpu():
+        gpu = torch.get_device_module().get_device_properties(torch.accelerator.current_device_index())
+        shard.devices = {str(getattr(gpu, "uuid", shard.rank)): gpu.total_memory}
     try:
         shard.files = loaded_files(config)
         if parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray":
@@ -63,6 +70,16 @@ def describe_shard(
     except OSError as error:
         shard.unidentified = str(error)
     return shard
+
+
+def footprint_of(shards: Sequence[Shard]) -> Footprint:
+    files = list(dict.fromkeys(file for shard in shards for file in shard.files))
+    return Footprint(
+        {id: size for shard in shards for id, size in shard.devices.items()},
+        sum(file.size for file in files),
+        os.path.dirname(os.path.realpath(files[0].path)) if files else None,
+        any(shard.unified_memory for shard in shards),
+    )
 
 
 def _weights_digest(shards: Sequence[Shard], home: Home) -> str:

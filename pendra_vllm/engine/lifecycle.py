@@ -91,7 +91,7 @@ def watch(config: VllmConfig, tenant: Tenant) -> None:
         if (tenant := _tenant_of(core)) is None:
             return original(core, level, mode, reset_connector)
         if level == 1:
-            tenant.make_room(tenant.weight_bytes)
+            tenant.make_room(tenant.footprint.weight_bytes)
         elif level > 1:
             tenant.weights_may_have_changed("sleep level 2 discards the weights")
         return original(core, level, mode, False)

@@ -140,6 +140,7 @@ class PendraManager(OffloadingManager):
                     self._storing.pop(key, None)
             self._retire(tracked)
         self.pace.step_ended()
+        self._counts.price(self.pace.prefill.recent())
         return StepResult(stats=self._counts.take_stats())
 
     def on_request_finished(self, req_context: ReqContext) -> None:

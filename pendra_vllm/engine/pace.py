@@ -12,7 +12,7 @@ MIN_MEASURED_TOKENS = 128  # Below this, a step's fixed cost is all that shows.
 class Pace:
     def __init__(self) -> None:
         self.block_bytes = 0
-        self._prefill = Rate(time.monotonic)
+        self.prefill = Rate(time.monotonic)
         self._prefilling: dict[Tracked, tuple[int, float]] = {}
         self._loading: dict[Tracked, int] = {}  # Blocks on their way from the disk.
 
@@ -30,13 +30,13 @@ class Pace:
             if request.num_output_tokens or request.is_finished():
                 del self._prefilling[tracked]
                 if request.num_computed_tokens >= request.num_prompt_tokens:
-                    self._prefill.record(tokens, began_at)
+                    self.prefill.record(tokens, began_at)
         if self._loading:
             self._loading = {t: blocks for t, blocks in self._loading.items() if t.load_began}
 
     def should_compute(self, tiers: bytes, tokens: int, disk_rate: float | None) -> bool:
         """`tiers` are those of the keys of `tokens` tokens. With no measurement yet, it loads."""
-        if not disk_rate or (prefill_rate := self._prefill.recent()) is None:
+        if not disk_rate or (prefill_rate := self.prefill.recent()) is None:
             return False
         if (first := tiers.find(Tier.DISK)) < 0:
             return False

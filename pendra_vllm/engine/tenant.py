@@ -20,7 +20,8 @@ from ..keeper.link import KeeperError, Link
 from ..rules.units import show_size
 from .counts import Counts
 from .facts import engine_facts
-from .identity import Identity, Shard, identify
+from .fingerprints import Divergences
+from .identity import Identity, Shard, footprint_of, identify
 from .manager import PendraManager
 from .requests import Requests
 from .setup import DENSITY
@@ -38,15 +39,15 @@ class Tenant:
     ) -> None:
         self.home = Home.from_environ()
         self.identity: Identity | None = None
-        self.weight_bytes = 0  # As on disk, which is near what a sleep moves into RAM.
+        self.footprint = p.Footprint()
         self.core: Callable[[], Any] = lambda: None  # vLLM's EngineCore, weakly.
         self.pausing = False
         self.pool: BlockPool | None = None
         self.client = KeeperClient(self.home, own_variables(), "scheduler", offloading.engine_id)
         self.requests = Requests(config, self.home)
         self.counts = Counts(min(group.tokens_per_block for group in offloading.groups))
+        self.divergences = Divergences(max(group.tokens_per_block for group in offloading.groups))
         self.manager = PendraManager(offloading, self.client, self.requests, self.counts)
-        self._unified_memory = False
         self._config = config
         self._caches = caches
         self._offloading = offloading
@@ -58,8 +59,7 @@ class Tenant:
     def start(self, shards: Sequence[Shard]) -> None:
         if self._thread is not None:  # vLLM gathers the reports again after each wake-up.
             return
-        self._unified_memory = any(shard.unified_memory for shard in shards)
-        self.weight_bytes = sum(file.size for file in {f for s in shards for f in s.files})
+        self.footprint = footprint_of(shards)
         self._thread = threading.Thread(
             target=self._run, args=(shards,), name="pendra-tenant", daemon=True
         )
@@ -129,7 +129,8 @@ class Tenant:
         )
         asked, _, note = self._offloading.extra_config.get(DENSITY, ("standard", False, None))
         index = self._offloading.parallel.data_parallel_index
-        report = p.Report(index, self.counts.tiers, density, asked, note, self._unified_memory)
+        lost = self.divergences.lost_tokens, self.divergences.recent
+        report = p.Report(index, self.counts.tiers, density, asked, note, self.footprint, *lost)
         if (sending := (link, msgspec.msgpack.encode(report))) != self._reported:
             self._reported = sending
             link.tell(report)

@@ -43,7 +43,7 @@ class Governor:
         self.self_started = own_variables is None
         self.host_variables = dict(own_variables or {})
         self.settings_problem: str | None = None
-        self.memory_bytes = 0
+        self.memory = Capacity(0, 0)
         self.ram_share = 0
         self.disk_budget = DiskBudget(0, "")
         self.folder_problem: str | None = None
@@ -162,8 +162,7 @@ class Governor:
         cache, ram, now = self._cache, self._cache.ram, self._cache.clock()
         resident = cache.sharing.leaving_bytes()
         resident += sum(s.resident_bytes() for h in ram.shelves.values() for s in h.owners)
-        memory = self._host.read_memory()
-        self.memory_bytes = memory.total
+        memory = self.memory = self._host.read_memory()
         self.ram_share = budgets.ram_share(self.settings, memory.total)
         limit = ram.limit = self._ram_budget.limit(self.settings, memory, resident, now, wanted)
         workers = sum(peer.shard is not None for peer in self._disk_users()) if cache.disk else 0

@@ -16,7 +16,7 @@ from ..rules.keys import KEY_BYTES, Layout
 from ..rules.settings import Mode
 from ..rules.units import MIB
 
-VERSION = f"{__version__}+protocol.1"
+VERSION = f"{__version__}+protocol.2"
 MAX_FRAME_BYTES = 16 * MIB
 MAX_KEYS = 500_000
 
@@ -45,8 +45,25 @@ class TierStatus(msgspec.Struct):
     reused_tokens: int | None = None
     lookups: int | None = None
     hits: int | None = None
+    saved_seconds: float | None = None
     limit_source: str | None = None
     problem: str | None = None
+
+
+class Diverged(msgspec.Struct):
+    time: float
+    position: int
+    section: int
+    lost: int
+
+
+class Footprint(msgspec.Struct):
+    """What an engine stands on."""
+
+    devices: dict[str, int] = {}  # Each GPU's memory, by its id.
+    weight_bytes: int = 0  # As on disk.
+    model_folder: str | None = None
+    unified_memory: bool = False
 
 
 class EngineStatus(msgspec.Struct):
@@ -59,6 +76,8 @@ class EngineStatus(msgspec.Struct):
     density: str
     density_note: str | None
     variables: dict[str, str]
+    footprint: Footprint
+    divergences: list[Diverged]  # The latest few.
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -133,7 +152,9 @@ class Report(Message):
     density: str
     density_asked: str | None  # The setting at the engine's start, unless a flag overrode it.
     density_note: str | None
-    unified_memory: bool
+    footprint: Footprint
+    lost_tokens: int = 0
+    divergences: list[Diverged] = []
 
 
 class Clear(Message):
@@ -218,6 +239,8 @@ class Status(Message):
     host_variables: dict[str, str]
     self_started: bool
     memory_bytes: int
+    memory_free_bytes: int
+    divergence_lost_tokens: int | None
     unified_memory: bool
     ram_mapped_bytes: int
 

@@ -11,7 +11,7 @@ from .peer import Peer
 from .protocol import EngineStatus, Report, Status, TierStatus
 
 TIERS = ("gpu", "ram", "disk")
-_COUNTS = ("reused_tokens", "lookups", "hits")
+_COUNTS = ("reused_tokens", "lookups", "hits", "saved_seconds")
 _SIZES = ("held_bytes", "limit_bytes")
 WRITES_SPENT = "The day's write budget (disk_writes) is nearly spent, so fewer copies are saved"
 MAX_REMEMBERED_ENGINES = 256
@@ -29,6 +29,7 @@ class Ledger:
 
     def __init__(self, since: float) -> None:
         self.since = since
+        self._forgotten_lost = 0
         self._reports: dict[str, Report] = {}
         self._forgotten = {tier: TierStatus() for tier in TIERS}
 
@@ -37,8 +38,13 @@ class Ledger:
         self._reports[engine_id] = report
         if len(self._reports) > MAX_REMEMBERED_ENGINES:
             oldest = self._reports.pop(next(iter(self._reports)))
+            self._forgotten_lost += oldest.lost_tokens
             for tier, total in self._forgotten.items():
                 _add(total, [oldest.tiers.get(tier)], _COUNTS)
+
+    def lost_tokens(self) -> int | None:
+        lost = [report.lost_tokens for report in self._reports.values()]
+        return self._forgotten_lost + sum(lost) if lost else None
 
     def totals(self) -> dict[str, TierStatus]:
         totals = {tier: TierStatus() for tier in TIERS}
@@ -65,6 +71,8 @@ def _engine_status(peer: Peer, governor: Governor) -> EngineStatus | None:
         report.density,
         note,
         hello.variables,
+        report.footprint,
+        report.divergences,
     )
 
 
@@ -113,7 +121,9 @@ def build_status(cache: Cache, governor: Governor, ledger: Ledger) -> Status:
         settings_problem=governor.settings_problem,
         host_variables=governor.host_variables,
         self_started=governor.self_started,
-        memory_bytes=governor.memory_bytes,
-        unified_memory=any(peer.report and peer.report.unified_memory for peer in cache.engines),
+        memory_bytes=governor.memory.total,
+        memory_free_bytes=governor.memory.free,
+        divergence_lost_tokens=ledger.lost_tokens(),
+        unified_memory=any(engine.footprint.unified_memory for engine in engines),
         ram_mapped_bytes=cache.ram.mapped,
     )

@@ -37,6 +37,7 @@ class Host:
         self.folder = Path(folder)
         self.home = Home(self.folder / "home")
         self.cache_dir = self.home.path / "kvcache"
+        self.programs = BIN
         self.servers = []
         self._keepers = []
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PENDRA_")}
@@ -53,7 +54,7 @@ class Host:
         self.shut_down()
 
     def run(self, *args, check=True, **variables):
-        command = [BIN / "pendra-vllm", *map(str, args)]
+        command = [self.programs / "pendra-vllm", *map(str, args)]
         done = subprocess.run(command, env=self.env | variables, capture_output=True, text=True)
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return done
@@ -72,7 +73,7 @@ class Host:
 
     def start_keeper(self, *prefix, indexed=True, **variables):
         with self.home.log_file.open("ab") as log:
-            command = [*prefix, BIN / "pendra-vllm", "keeper"]
+            command = [*prefix, self.programs / "pendra-vllm", "keeper"]
             self._keepers.append(subprocess.Popen(command, env=self.env | variables, stderr=log))
         eventually(
             lambda: (status := self.status()) and (status.indexed or not indexed), what="a keeper"

@@ -15,7 +15,7 @@ FRAMES = [
     (2, p.Attach(Layout("namespace", "weights", "model", (4096, 8192)), 1)),
     (3, p.Lookup([b"k" * 24, b"l" * 20], False)),
     (2**40, p.Reserve([b"k" * 24], True, -1, 0, b"s" * 16)),
-    (0, p.Report(0, {"gpu": p.TierStatus(held_bytes=1)}, "standard", None, None, False)),
+    (0, p.Report(0, {"gpu": p.TierStatus(held_bytes=1)}, "standard", None, None, p.Footprint())),
     (4, p.Stop()),
 ]
 STREAM = b"".join(p.encode_frame(*frame) for frame in FRAMES)

@@ -1,0 +1,1 @@
+"""The web page: memory and storage, the cache breakdown, and the settings."""

@@ -1,0 +1,105 @@
+"""The bars of "Memory & storage", each with the cache's share broken out."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ..cli.status import NoKeeper
+from ..keeper import host
+from ..keeper import protocol as p
+from ..rules.budgets import Capacity
+from ..rules.units import show_size
+
+
+class Part(NamedTuple):
+    kind: str  # Its colour.
+    name: str
+    size: int | None
+
+
+@dataclass
+class Meter:
+    name: str
+    total: int | None = None
+    parts: list[Part] = field(default_factory=list)
+    note: str = ""
+    decimal: bool = False
+
+    def show(self, size: int | None) -> str:
+        return show_size(size, decimal=self.decimal)
+
+    def spans(self) -> list[tuple[str, float, float]]:
+        """Each part's kind, start and width, in percent. A small one is still to be seen."""
+        spans, start = [], 0.0
+        for kind, _, size in self.parts if self.total else ():
+            if size and self.total and kind != "free":
+                spans.append((kind, start, width := max(100 * size / self.total, 0.6)))
+                start += width
+        return spans
+
+
+def _filled(name: str, capacity: Capacity | None, ours: list[Part], **options: object) -> Meter:
+    meter = Meter(name, None, ours, **options)  # type: ignore[arg-type]
+    if capacity is not None:
+        other = max(capacity.total - capacity.free - sum(part.size or 0 for part in ours), 0)
+        meter.total = capacity.total
+        meter.parts += [Part("other", "Other use", other), Part("free", "Free", capacity.free)]
+    return meter
+
+
+def _gpu(status: p.Status | NoKeeper) -> Meter:
+    pool = status.tiers["gpu"]
+    if pool.held_bytes is None or pool.limit_bytes is None:
+        return Meter("GPU memory", note="No engine is running.")
+    parts = [
+        Part("gpu", "KV cache", pool.held_bytes),
+        Part("spare", "Rest of the pool", pool.limit_bytes - pool.held_bytes),
+    ]
+    devices = {name: size for e in status.engines for name, size in e.footprint.devices.items()}
+    if not devices:
+        return Meter("GPU memory", pool.limit_bytes, parts, "No GPU: this is vLLM's pool, in RAM.")
+    weights = sum(engine.footprint.weight_bytes for engine in status.engines)
+    rest = max(sum(devices.values()) - weights - pool.limit_bytes, 0)
+    parts += [Part("other", "Weights, as on disk", weights), Part("free", "Other or free", rest)]
+    return Meter("GPU memory", sum(devices.values()), parts)
+
+
+def _memory(status: p.Status | NoKeeper) -> Meter:
+    if isinstance(status, p.Status):  # The keeper may be in another cgroup.
+        memory = Capacity(status.memory_bytes, status.memory_free_bytes)
+    else:
+        memory = host.read_memory(host.memory_cgroups())
+    parts = [Part("ram", "RAM cache", status.tiers["ram"].held_bytes)]
+    if status.unified_memory:
+        parts.insert(0, Part("gpu", "KV cache in the pool", status.tiers["gpu"].held_bytes))
+    return _filled("Unified memory" if status.unified_memory else "System memory", memory, parts)
+
+
+def _mount_point(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.is_mount())
+
+
+def _drives(status: p.Status | NoKeeper) -> list[Meter]:
+    cache = Part("disk", "Disk cache", status.tiers["disk"].held_bytes)
+    cache_device = host.nearest_existing(Path(status.cache_dir)).stat().st_dev
+    folders = sorted({engine.footprint.model_folder or "" for engine in status.engines})
+    by_device = {os.stat(folder).st_dev: folder for folder in folders if os.path.isdir(folder)}
+    meters = [
+        _filled(
+            "Model files' drive",
+            host.read_drive(Path(folder)),
+            [cache] if device == cache_device else [],
+            note=f"Mounted at {_mount_point(Path(folder))}",
+            decimal=True,
+        )
+        for device, folder in by_device.items()
+    ] or [Meter("Model files' drive", note="No engine's files are in sight.")]
+    if cache_device not in by_device:
+        drive = host.read_drive(Path(status.cache_dir))
+        meters.append(_filled("Cache drive", drive, [cache], note=status.cache_dir, decimal=True))
+    return meters
+
+
+def meters(status: p.Status | NoKeeper) -> list[Meter]:
+    return [*([] if status.unified_memory else [_gpu(status)]), _memory(status), *_drives(status)]
