@@ -8,7 +8,7 @@ from typing import Any
 
 from ..keeper import protocol as p
 from ..keeper.home import Home, own_variables
-from ..keeper.link import KeeperError, Link, open_link
+from ..keeper.link import KeeperError, Link, call_keeper
 from ..keeper.service import STOP_SECONDS
 from ..tiers.context import Lane, T, Tally
 from ..tiers.disk import DiskTier
@@ -20,11 +20,9 @@ NO_KEEPER = (FileNotFoundError, ConnectionRefusedError)
 def _call(home: Home, message: p.Request, expected: type[p.M], timeout: float = 5) -> p.M | None:
     """None if no keeper is running."""
     try:
-        link = open_link(home)
+        return call_keeper(home, message, expected, timeout)
     except NO_KEEPER:
         return None
-    with contextlib.closing(link):
-        return link.call(message, expected, timeout)
 
 
 def fetch_status(home: Home) -> p.Status | None:

@@ -25,6 +25,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import Of
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import CanonicalKVCaches
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
@@ -33,6 +34,7 @@ from vllm.v1.request import Request
 from ..keeper.home import Home, own_variables
 from ..rules.keys import Layout
 from . import lifecycle
+from .hooks import Hooks
 from .identity import Shard, describe_shard
 from .lookups import forget_answer
 from .metrics import PendraMetrics
@@ -50,24 +52,24 @@ class Step(OffloadingConnectorMetadata):
     seats: dict[int, tuple[Layout, int]] = field(default_factory=dict)  # Sent once.
 
 
-class PendraConnector(OffloadingConnector):
+class PendraConnector(Hooks, OffloadingConnector):
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         # Not the parent's, which builds a spec that sees neither config.
         KVConnectorBase_V1.__init__(self, vllm_config, role, kv_cache_config)
-        complete_transfer_config(self._kv_transfer_config)
+        complete_transfer_config(vars(self._kv_transfer_config))
         config = build_offloading_config(vllm_config, kv_cache_config)
         self._canonical_layout = False
         self.connector_scheduler = self.connector_worker = None
         if role == KVConnectorRole.SCHEDULER:
-            self._tenant = Tenant(vllm_config, kv_cache_config, config)
+            self.tenant = Tenant(vllm_config, kv_cache_config, config)
             self._seated = False
-            spec = PendraSpec(config, manager=self._tenant.manager)
+            spec = PendraSpec(config, manager=self.tenant.manager)
             scheduler = PendraScheduler(spec, vllm_config, kv_cache_config)
-            self._tenant.manager.grid.has_partial_tails = scheduler.config.supports_partial_tail
+            self.tenant.manager.grid.has_partial_tails = scheduler.config.supports_partial_tail
             self.connector_scheduler = scheduler
-            lifecycle.watch(vllm_config, self._tenant)
+            lifecycle.watch(vllm_config, self)
         else:
             self._engine_id = config.engine_id
             spec = PendraSpec(config, build_worker=self._build_worker)
@@ -80,7 +82,7 @@ class PendraConnector(OffloadingConnector):
     def shutdown(self) -> None:
         super().shutdown()
         if self.connector_scheduler is not None:
-            self._tenant.close()
+            self.tenant.close()
 
     # In each worker.
 
@@ -121,23 +123,26 @@ class PendraConnector(OffloadingConnector):
     # In the scheduler.
 
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
-        self._tenant.pool = gpu_block_pool
+        self.tenant.pool = gpu_block_pool
 
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
     ) -> None:
-        self._tenant.start([shard for shard in metadata.values() if isinstance(shard, Shard)])
+        self.tenant.start([shard for shard in metadata.values() if isinstance(shard, Shard)])
 
     def on_new_request(self, request: Request) -> None:
-        self._tenant.requests.admit(request, self._tenant.manager.grid.has_partial_tails)
+        tenant = self.tenant
+        tracked = tenant.requests.admit(request, tenant.manager.grid.has_partial_tails)
+        if tenant.events:
+            tenant.events.admit(tracked)
         super().on_new_request(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tracked = self._tenant.requests.by_id[request.request_id]
+        tracked = self.tenant.requests.by_id[request.request_id]
         tracked.pool_tokens = num_computed_tokens
-        if not request.skip_reading_external_kv and not self._tenant.manager.lookups.has_answer(
+        if not request.skip_reading_external_kv and not self.tenant.manager.lookups.has_answer(
             tracked
         ):
             return None, False
@@ -147,7 +152,7 @@ class PendraConnector(OffloadingConnector):
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         super().update_state_after_alloc(request, blocks, num_external_tokens)
-        tracked = self._tenant.requests.by_id[request.request_id]
+        tracked = self.tenant.requests.by_id[request.request_id]
         tracked.waiting_since = None
         if num_external_tokens:
             sources = super().get_external_cache_hit_sources(request, num_external_tokens)
@@ -159,15 +164,17 @@ class PendraConnector(OffloadingConnector):
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
-        return self._tenant.counts.admitted(self._tenant.requests.by_id[request.request_id])
+        counts_early = not hasattr(Scheduler, "_settle_connector_lookup")  # A patch adds it.
+        tracked = self.tenant.requests.by_id[request.request_id]
+        return self.tenant.counts.admitted(tracked, counts_early)
 
     def get_kv_connector_stats(self) -> KVConnectorStats | None:
-        if self.connector_scheduler is not None and (core := self._tenant.core()):
-            self._tenant.counts.correct(core.scheduler.connector_prefix_cache_stats)
+        if self.connector_scheduler is not None and (core := self.tenant.core()):
+            self.tenant.counts.correct(core.scheduler.connector_prefix_cache_stats)
         return super().get_kv_connector_stats()
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
-        tenant = self._tenant
+        tenant = self.tenant
         for request_id in scheduler_output.preempted_req_ids or ():
             if tracked := tenant.requests.by_id.get(request_id):
                 forget_answer(tracked)
@@ -175,7 +182,9 @@ class PendraConnector(OffloadingConnector):
         for new in scheduler_output.scheduled_new_reqs:
             if (tracked := tenant.requests.by_id[new.req_id]).reused_tokens is None:
                 tenant.counts.started(tracked, new.num_computed_tokens, pool_is_on)
-                tenant.counts.lost(tenant.divergences.observe(tracked.request, new.num_computed_tokens))
+                tenant.counts.lost(
+                    tenant.divergences.observe(tracked.request, new.num_computed_tokens)
+                )
                 tenant.manager.pace.prefill_began(tracked, new.num_computed_tokens)
         if scheduler_output.scheduled_new_reqs:
             tenant.report()
@@ -187,7 +196,7 @@ class PendraConnector(OffloadingConnector):
 
     def reset_cache(self) -> bool:
         """An external reset, or a pause that clears the caches. A sleep doesn't come here."""
-        tenant, erased = self._tenant, True
+        tenant, erased = self.tenant, True
 
         def erase() -> None:
             nonlocal erased

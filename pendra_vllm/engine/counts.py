@@ -60,11 +60,12 @@ class Counts:
             saved = self._unpriced.pop(name, 0) / prefill_rate - self._load_seconds[name]
             tier.saved_seconds, self._load_seconds[name] = (tier.saved_seconds or 0) + saved, 0
 
-    def admitted(self, tracked: Tracked) -> dict[CacheHitSource, int]:
-        """vLLM counts a load as it begins. We take that back until it has succeeded."""
-        tracked.counted_by_vllm = True
-        self._corrections.subtract(sources := _sources(tracked))
-        return sources
+    def admitted(self, tracked: Tracked, counted_at_once: bool) -> dict[CacheHitSource, int]:
+        """Stock vLLM counts a load as it begins. We take that back until it has succeeded."""
+        if counted_at_once:
+            tracked.counted_by_vllm = True
+            self._corrections.subtract(_sources(tracked))
+        return _sources(tracked)
 
     def correct(self, stats: PrefixCacheStats | None) -> None:
         """Call just before vLLM sends `stats` to its counters."""
@@ -90,6 +91,8 @@ class Counts:
         """Counts a request once, when it first runs: only then is it known what held."""
         request, found = tracked.request, tracked.found
         tracked.reused_tokens = reused_tokens
+        if tracked.split and not tracked.loaded:  # The rest came from its prefill's engine.
+            reused_tokens = min(reused_tokens, tracked.pool_tokens)
         tokens = {
             "gpu": min(tracked.pool_tokens, reused_tokens) if tracked.loaded else reused_tokens
         }

@@ -61,7 +61,9 @@ def describe_shard(
     facts = shard_facts(config, caches) | {"pages": page_sizes}
     shard = Shard(parallel.rank, keeper_name(home), slot_bytes, facts, only_own_bytes, is_unified())
     if not current_platform.is_cpu():
-        gpu = torch.get_device_module().get_device_properties(torch.accelerator.current_device_index())
+        gpu = torch.get_device_module().get_device_properties(
+            torch.accelerator.current_device_index()
+        )
         shard.devices = {str(getattr(gpu, "uuid", shard.rank)): gpu.total_memory}
     try:
         shard.files = loaded_files(config)

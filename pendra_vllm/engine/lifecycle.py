@@ -6,10 +6,9 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 
-from .tenant import Tenant
+from .hooks import Hooks
 from .wraps import wrap
 
-_UPDATES = {"reload_weights", "reset_weights", "start_weight_update", "start_draft_weight_update"}
 _HARMLESS = {
     "checkpoint_prepare",
     "checkpoint_restore",
@@ -23,12 +22,12 @@ _HARMLESS = {
     "shutdown_weight_transfer_engine",
     "synchronize_device",
 }
-_tenants: weakref.WeakValueDictionary[str, Tenant] = weakref.WeakValueDictionary()
+_connectors: weakref.WeakValueDictionary[str, Hooks] = weakref.WeakValueDictionary()
 
 
-def _tenant_of(core: Any) -> Tenant | None:
+def _hooks_of(core: Any) -> Hooks | None:
     transfer = core.vllm_config.kv_transfer_config
-    return _tenants.get(transfer.engine_id) if transfer and hasattr(core, "scheduler") else None
+    return _connectors.get(transfer.engine_id) if transfer and hasattr(core, "scheduler") else None
 
 
 def _own_model(core: Any) -> Any:
@@ -37,82 +36,80 @@ def _own_model(core: Any) -> Any:
     return worker.get_model() if worker is not None else None
 
 
-def _watch_model(kind: type) -> None:
+def watch_model(core: Any) -> None:
     """Trainers that share our process load weights past the engine core."""
-    if hasattr(kind, "load_weights"):
+    if hasattr(kind := type(_own_model(core)), "load_weights"):
 
-        @wrap(kind, "load_weights")
+        @wrap(kind, "load_weights", unless="on_model_load_weights")
         def load_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-            for tenant in list(_tenants.values()):
-                if _own_model(tenant.core()) is model:
-                    tenant.weights_may_have_changed("new weights were loaded into the model")
+            for hooks in list(_connectors.values()):
+                if _own_model(hooks.tenant.core()) is model:
+                    hooks.on_model_load_weights()
             return original(model, *args, **kwargs)
 
 
-def watch(config: VllmConfig, tenant: Tenant) -> None:
+def watch(config: VllmConfig, hooks: Hooks) -> None:
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.engine.core import EngineCore
 
     assert config.kv_transfer_config is not None
-    _tenants[str(config.kv_transfer_config.engine_id)] = tenant
+    _connectors[str(config.kv_transfer_config.engine_id)] = hooks
 
-    @wrap(EngineCore, "_set_kv_connector_handshake_metadata")
+    @wrap(EngineCore, "_set_kv_connector_handshake_metadata", unless="bind_engine_core")
     def meet_core(original: Any, core: Any) -> None:
-        if tenant := _tenant_of(core):
-            tenant.core = weakref.ref(core)
-            if model := _own_model(core):
-                _watch_model(type(model))
+        if hooks := _hooks_of(core):
+            hooks.bind_engine_core(core)
         original(core)
 
-    @wrap(EngineCore, "_finish_pause")
+    if hooks.tenant.events is not None:
+
+        @wrap(KVCacheManager, "take_events", unless="filter_kv_events")
+        def take_events(original: Any, manager: Any) -> Any:
+            own = (h for h in _connectors.values() if h.tenant.pool is manager.block_pool)
+            hooks = next(own, None)
+            return hooks.filter_kv_events(original(manager)) if hooks else original(manager)
+
+    @wrap(EngineCore, "_finish_pause", unless="on_memory_release")
     def finish_pause(original: Any, core: Any, *args: Any, **kwargs: Any) -> Any:
-        if (tenant := _tenant_of(core)) is None:
+        if (hooks := _hooks_of(core)) is None:
             return original(core, *args, **kwargs)
-        tenant.pausing = True
+        hooks.tenant.pausing = True
         try:
             return original(core, *args, **kwargs)
         finally:
-            tenant.pausing = False
+            hooks.tenant.pausing = False
 
-    @wrap(EngineCore, "collective_rpc")
+    @wrap(EngineCore, "collective_rpc", unless="on_weights_may_change")
     def call_workers(original: Any, core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
-        if (tenant := _tenant_of(core)) and not (isinstance(method, str) and method in _HARMLESS):
-            name = method if isinstance(method, str) else "a function"
-            if name in _UPDATES:
-                tenant.erase_copies()
-            tenant.weights_may_have_changed(
-                f"the workers ran {name[:80]!r}, which may change weights"
-            )
+        name = method if isinstance(method, str) else None
+        if (hooks := _hooks_of(core)) and name not in _HARMLESS:
+            hooks.on_weights_may_change(name)
         return original(core, method, *args, **kwargs)
 
-    @wrap(EngineCore, "sleep")
+    @wrap(EngineCore, "sleep", unless="on_memory_release")
     def sleep(
         original: Any, core: Any, level: int = 1, mode: str = "abort", reset_connector: bool = True
     ) -> Any:
-        if (tenant := _tenant_of(core)) is None:
-            return original(core, level, mode, reset_connector)
-        if level == 1:
-            tenant.make_room(tenant.footprint.weight_bytes)
-        elif level > 1:
-            tenant.weights_may_have_changed("sleep level 2 discards the weights")
-        return original(core, level, mode, False)
+        keeps = (hooks := _hooks_of(core)) and hooks.on_memory_release(level)
+        return original(core, level, mode, reset_connector and not keeps)
 
-    @wrap(EngineCore, "release_kv_cache_memory")
+    @wrap(EngineCore, "release_kv_cache_memory", unless="on_memory_release")
     def release_pool(original: Any, core: Any, reset_connector: bool = True) -> Any:
-        return original(core, reset_connector and _tenant_of(core) is None)
+        return original(core, reset_connector and _hooks_of(core) is None)
 
-    @wrap(EngineCore, "add_lora")
+    @wrap(EngineCore, "add_lora", unless="on_lora_load")
     def add_adapter(original: Any, core: Any, lora_request: LoRARequest) -> Any:
-        if (tenant := _tenant_of(core)) is None:
+        if (hooks := _hooks_of(core)) is None:
             return original(core, lora_request)
-        tenant.requests.adapters.loading(lora_request)
+        hooks.on_lora_load(lora_request)
         try:
             return original(core, lora_request)
         except Exception:
-            tenant.requests.adapters.refused(lora_request)
+            hooks.on_lora_load_failed(lora_request)
             raise
 
-    @wrap(EngineCore, "remove_lora")
+    @wrap(EngineCore, "remove_lora", unless="on_lora_remove")
     def remove_adapter(original: Any, core: Any, lora_id: int) -> Any:
-        if tenant := _tenant_of(core):
-            tenant.requests.adapters.removed(lora_id)
+        if hooks := _hooks_of(core):
+            hooks.on_lora_remove(lora_id)
         return original(core, lora_id)

@@ -159,7 +159,9 @@ class PendraManager(OffloadingManager):
             # A prompt of whole blocks always computes its last token again, which is no work.
             worked = computed - reused > min(self.grid.block_tokens.values())
             known = self.grid.keys_before(reused + 1)
-            link.tell(p.Used(keys, tracked.off_disk, tracked.chain, known, worked))
+            link.tell(
+                p.Used(keys, tracked.off_disk, tracked.chain, known, worked, not tracked.is_public)
+            )
 
     def reset_cache(self) -> None:
         """vLLM forgets the jobs in flight, so they never reach `on_step_end`."""

@@ -3,23 +3,16 @@
 import argparse
 import contextlib
 import copy
+import dataclasses
 import functools
 import sys
-from types import SimpleNamespace
 from typing import Any
 
-from .setup import NAMES, check_version, prepare_engine, withdraw_unless_prefixes_hold
-from .wraps import wrap
+from .setup import check_version, is_supported, prepare_engine, withdraw_unless_prefixes_hold
+from .siblings import CARRIERS, MULTI, NAMES, asked_for
+from .wraps import has_hook, wrap
 
 _HELP = "Keep KV cache in host RAM and on NVMe. `pendra-vllm config` lists its settings."
-
-
-def _asked_for(transfer: Any) -> bool:
-    if isinstance(transfer, dict):
-        transfer = SimpleNamespace(**transfer)
-    extra = getattr(transfer, "kv_connector_extra_config", None) or {}
-    children = [child.get("kv_connector") for child in extra.get("connectors", ())]
-    return any(name in NAMES for name in (getattr(transfer, "kv_connector", None), *children))
 
 
 def _apply_flag(args: argparse.Namespace) -> None:
@@ -28,12 +21,18 @@ def _apply_flag(args: argparse.Namespace) -> None:
 
     check_version()
     transfer = getattr(args, "kv_transfer_config", None) or KVTransferConfig()
-    if transfer.kv_connector not in (None, *NAMES):
+    if transfer.kv_connector in CARRIERS:
+        carrier = dataclasses.asdict(transfer)
+        del carrier["engine_id"]  # It inherits this, so that each engine's stays its own.
+        both = {"connectors": [carrier, {"kv_connector": "pendra"}]}
+        transfer = dataclasses.replace(transfer, kv_connector=MULTI, kv_connector_extra_config=both)
+    elif transfer.kv_connector is None:
+        transfer.kv_connector, transfer.kv_role = "pendra", transfer.kv_role or "kv_both"
+    elif not asked_for(transfer):
         raise ValueError(
             f"--kv-connector pendra conflicts with --kv-transfer-config, which asks for "
             f"{transfer.kv_connector}. Give one of them."
         )
-    transfer.kv_connector, transfer.kv_role = "pendra", transfer.kv_role or "kv_both"
     args.kv_transfer_config = transfer
 
 
@@ -49,10 +48,13 @@ class _Flag(argparse.Action):
 def _add_flag() -> None:
     from vllm.engine.arg_utils import EngineArgs
 
+    if hasattr(EngineArgs, "kv_connector"):  # vLLM has the flag itself.
+        return
+
     @wrap(EngineArgs, "add_cli_args")
     def add_flag(original: Any, parser: Any) -> Any:
         parser = original(parser)
-        with contextlib.suppress(argparse.ArgumentError):  # vLLM has the flag itself.
+        with contextlib.suppress(argparse.ArgumentError):  # Another plugin has taken it.
             parser.add_argument_group("Pendra").add_argument(
                 "--kv-connector", type=str.lower, choices=["pendra"], action=_Flag, help=_HELP
             )
@@ -64,17 +66,21 @@ def _add_flag() -> None:
             _apply_flag(args)  # Again: a later --kv-transfer-config has replaced ours.
         return original(cls, args)
 
-    @wrap(EngineArgs, "create_model_config")
+
+def _prepare_configs(known_version: bool) -> None:
+    from vllm.engine.arg_utils import EngineArgs
+
+    @wrap(EngineArgs, "create_model_config", unless="prepare_engine_args" * known_version)
     def prepare(original: Any, args: Any) -> Any:
-        if not _asked_for(args.kv_transfer_config):
+        if not asked_for(args.kv_transfer_config):
             return original(args)
         check_version()
         prepare_engine(args, model := original(args))
         return model
 
-    @wrap(EngineArgs, "create_engine_config")
+    @wrap(EngineArgs, "create_engine_config", unless="reuses_prefixes" * known_version)
     def finish(original: Any, args: Any, *rest: Any, **options: Any) -> Any:
-        if not _asked_for(args.kv_transfer_config):
+        if not asked_for(args.kv_transfer_config):
             return original(args, *rest, **options)
         by_default = None
         if args.enable_prefix_caching is False:
@@ -94,10 +100,13 @@ def _register_connector() -> None:
         KVConnectorFactory.register_connector(name, f"{__package__}.connector", "PendraConnector")
     OffloadingSpecFactory.register_spec("PendraSpec", f"{__package__}.spec", "PendraSpec")
 
+    if has_hook("on_weight_files") and has_hook("before_memory_snapshot"):
+        return
+
     @wrap(WorkerBase, "__init__")
     def start_worker(original: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
         original(worker, *args, **kwargs)
-        if _asked_for(worker.vllm_config.kv_transfer_config):
+        if asked_for(worker.vllm_config.kv_transfer_config):
             from .room import make_room_at_start
             from .weights import watch_loading
 
@@ -115,8 +124,6 @@ def register() -> None:
     _registered = True
     with contextlib.suppress(ImportError, AttributeError):  # On a vLLM that we don't know.
         _add_flag()
-    try:
-        check_version()
-    except ValueError:
-        return  # The wraps above refuse, if the connector is ever asked for.
-    _register_connector()
+        _prepare_configs(is_supported())
+    if is_supported():  # Otherwise the wraps above refuse, if the connector is ever asked for.
+        _register_connector()

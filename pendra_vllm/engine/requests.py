@@ -16,7 +16,8 @@ from ..keeper.protocol import Found, Reply
 from ..rules.keys import salt_digest
 from ..rules.privacy import carries_marker, salt_is_private
 from .adapters import Adapters
-from .guard import VERDICT
+from .guard import verdict_on
+from .setup import SAVE_SPLIT, SPLITS
 
 logger = init_logger("vllm.pendra")
 
@@ -34,6 +35,8 @@ class Tracked:
     salt: bytes
     epoch: str | None
     adapter: str | None
+    marked: bool  # Private, and not only kept off the disk.
+    split: bool  # Between a prefill and a decode engine.
     chain: int = field(default_factory=lambda: secrets.randbits(62))
     cleared_for_disk: bool = False
     # The lookup.
@@ -57,10 +60,16 @@ class Tracked:
     def off_disk(self) -> bool:
         return self.private or not self.cleared_for_disk
 
+    @property
+    def is_public(self) -> bool:
+        """Known only once the keeper has answered."""
+        return self.cleared_for_disk and not self.marked
+
     def learn_privacy(self, answer: Reply) -> None:
         """The keeper holds the live settings. What they once made private stays so."""
         if isinstance(answer, Found):
             self.private |= answer.private
+            self.marked |= answer.all_private
             self.cleared_for_disk = True
 
 
@@ -68,25 +77,29 @@ class Requests:
     def __init__(self, config: VllmConfig, home: Home) -> None:
         self.by_id: dict[str, Tracked] = {}
         self._shares_media_ids = config.ec_transfer_config is not None
+        self._options = config.kv_transfer_config.kv_connector_extra_config  # type: ignore[union-attr]
         self._run = secrets.token_hex(16)
         self.unsavable = True  # Until the engine's identity is known.
         self.adapters = Adapters(config, home)
         self.epoch: str | None = None  # Set once the weights may have changed in place.
 
-    def admit(self, request: Request, has_partial_tails: bool) -> None:
+    def admit(self, request: Request, has_partial_tails: bool) -> Tracked:
         extra = (request.sampling_params and request.sampling_params.extra_args) or {}
         own = request.abort_immediately or request.resumable  # vLLM made it, past our guard.
-        if request.sampling_params is not None and VERDICT not in extra and not own:
+        verdict = verdict_on(request)
+        if request.sampling_params is not None and verdict is None and not own:
             logger.warning_once(
                 "Pendra keeps these requests off the disk: they come through a front end where "
                 "it can't see private markers (Rust, gRPC, or AsyncLLM without vLLM's HTTP app)."
             )
-        private = (
-            extra.get(VERDICT) != "public"
+        params = request.kv_transfer_params
+        split = bool(self._options.get(SPLITS) and params)
+        private = marked = (
+            verdict != "public"
             or carries_marker(extra)
             or salt_is_private(request.cache_salt)
+            or (split and not self._options.get(SAVE_SPLIT))  # Its proxy may have overwritten one.
         )
-        params = request.kv_transfer_params
         if not isinstance(params, dict):
             request.kv_transfer_params = None
         elif has_partial_tails and params.get("max_offload_tokens") is not None:
@@ -96,17 +109,18 @@ class Requests:
         adapter = request.lora_request and self.adapters.for_request(request.lora_request)
         never_again = bool(self.unsavable or self.epoch or (adapter and not adapter.identified))
         digest = adapter.digest if adapter else None
-        self.by_id[request.request_id] = Tracked(
-            request, private or never_again, salt_digest(request.cache_salt), self.epoch, digest
-        )
+        salt = salt_digest(request.cache_salt)
+        tracked = Tracked(request, private or never_again, salt, self.epoch, digest, marked, split)
+        self.by_id[request.request_id] = tracked
         # Past our front end, nothing keeps a client's media ids to this run.
-        unscoped = VERDICT not in extra or self._shares_media_ids
+        unscoped = verdict is None or self._shares_media_ids
         run = self._run if request.mm_features and unscoped else None
         if scope := [part for part in (self.epoch, digest, run) if part]:
             # Through the salt, so that vLLM's pool can't hand us older blocks to store either.
             request.cache_salt = "/".join([request.cache_salt or "", *scope])
             request.block_hashes.clear()
             request.update_block_hashes()
+        return tracked
 
     def is_spoiled(self, tracked: Tracked) -> bool:
         """The weights or its adapter changed under it, so its keys no longer name its bytes."""

@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 
 from ..keeper import protocol as p
 from ..keeper.home import Home
-from ..keeper.link import open_link
+from ..keeper.link import call_keeper
 from .wraps import wrap
 
 
@@ -29,6 +29,13 @@ def _wanted_bytes(config: VllmConfig) -> int:
     return cache.kv_cache_memory_bytes * config.parallel_config.local_world_size
 
 
+def make_room(config: VllmConfig) -> None:
+    if current_platform.is_cpu() or is_unified():
+        # With no keeper, there is nothing to give back.
+        with contextlib.suppress(OSError):
+            call_keeper(Home.from_environ(), p.MakeRoom(_wanted_bytes(config)), p.Done, timeout=30)
+
+
 def make_room_at_start(worker: Any) -> None:
     """Call as a worker is built. vLLM measures free memory just after the call wrapped here."""
     modules = (sys.modules[kind.__module__] for kind in type(worker).__mro__)
@@ -36,13 +43,8 @@ def make_room_at_start(worker: Any) -> None:
     if module is None:  # Another platform's own worker.
         return
 
-    @wrap(module, "init_worker_distributed_environment")
-    def make_room(original: Any, config: VllmConfig, *args: Any, **kwargs: Any) -> Any:
-        if config.kv_transfer_config and (current_platform.is_cpu() or is_unified()):
-            # With no keeper, there is nothing to give back.
-            with (
-                contextlib.suppress(OSError),
-                contextlib.closing(open_link(Home.from_environ())) as link,
-            ):
-                link.call(p.MakeRoom(_wanted_bytes(config)), p.Done, timeout=30)
+    @wrap(module, "init_worker_distributed_environment", unless="before_memory_snapshot")
+    def make_room_first(original: Any, config: VllmConfig, *args: Any, **kwargs: Any) -> Any:
+        if config.kv_transfer_config:
+            make_room(config)
         return original(config, *args, **kwargs)

@@ -8,33 +8,40 @@ from vllm.logger import init_logger
 
 from .. import SUPPORTED_VLLM
 from ..keeper.home import Home, own_variables
+from .siblings import NAMES, asked_for, children_of, own_fields, without_us
+from .wraps import has_hook
 
 if TYPE_CHECKING:
-    from vllm.config import KVTransferConfig, ModelConfig, VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 logger = init_logger("vllm.pendra")
 
-NAMES = ("pendra", "PendraConnector")  # Under MultiConnector, vLLM looks up the class's name.
 DENSITY = "pendra_density"  # Carries the choice made here to the engine core.
+SPLITS = "pendra_splits"  # Likewise, that a sibling carries requests between engines.
+SAVE_SPLIT = "save_split_requests"
 _STAYS_OUT = "Pendra has nothing to offload, and stays out of the way: %s."
 _OURS = {"spec_name": "PendraSpec", "offload_prompt_only": False}
-_ALLOWED = {*_OURS, "access_mode", DENSITY}
+_ALLOWED = {*_OURS, "access_mode", DENSITY, SPLITS, SAVE_SPLIT}
+
+
+def is_supported() -> bool:
+    return vllm.__version__.split(".")[:2] == SUPPORTED_VLLM.split(".")
 
 
 def check_version() -> None:
-    if vllm.__version__.split(".")[:2] != SUPPORTED_VLLM.split("."):
+    if not is_supported():
         raise ValueError(
             f"pendra-vllm supports vLLM {SUPPORTED_VLLM}.x, and this is vLLM {vllm.__version__}. "
             f"Install vllm=={SUPPORTED_VLLM}.*, or leave the pendra connector out."
         )
 
 
-def complete_transfer_config(config: "KVTransferConfig") -> None:
-    extra = config.kv_connector_extra_config
-    if config.kv_role != "kv_both":
-        raise ValueError(
-            f"--kv-transfer-config: pendra needs kv_role kv_both, not {config.kv_role}."
-        )
+def complete_transfer_config(fields: dict[str, Any]) -> None:
+    extra = fields.setdefault("kv_connector_extra_config", {})
+    if (role := fields["kv_role"]) != "kv_both":
+        raise ValueError(f"--kv-transfer-config: pendra needs kv_role kv_both, not {role}.")
+    if not isinstance(extra.get(SAVE_SPLIT, False), bool):
+        raise ValueError(f"--kv-transfer-config: {SAVE_SPLIT} takes true or false, unquoted.")
     for name, value in _OURS.items():
         extra.setdefault(name, value)
     unknown = sorted(extra.keys() - _ALLOWED) + ["spec_name"] * (extra["spec_name"] != "PendraSpec")
@@ -43,7 +50,7 @@ def complete_transfer_config(config: "KVTransferConfig") -> None:
             f"--kv-transfer-config: pendra takes no {', '.join(unknown)} in "
             "kv_connector_extra_config. `pendra-vllm config` lists its settings."
         )
-    config.kv_load_failure_policy = "recompute"
+    fields["kv_load_failure_policy"] = "recompute"
 
 
 def _nothing_to_offload(model: "ModelConfig") -> str | None:
@@ -63,34 +70,35 @@ def prepare_engine(args: Any, model: "ModelConfig") -> None:
 
     from .density import Choice, choose_density
     from .guard import guard_front_end
-    from .media import scope_media_ids
+    from .media import keep_embeddings_out, scope_media_ids
 
     if args.kv_offloading_size is not None:
         raise ValueError(
             "--kv-offloading-size would replace the pendra connector with vLLM's own. "
             "Leave it out: Pendra sizes itself, or takes PENDRA_KV_RAM."
         )
+    if getattr(args.attention_config.hisparse_config, "auto_total_host_mem_gib", None):
+        raise ValueError(
+            "HiSparse's auto_total_host_mem_gib would add connectors that store private requests "
+            "beside the pendra connector. Leave one of them out."
+        )
     if isinstance(args.kv_transfer_config, dict):
         args.kv_transfer_config = KVTransferConfig(**args.kv_transfer_config)
-    transfer = args.kv_transfer_config
-    if transfer.kv_connector not in NAMES:
-        raise ValueError(
-            f"--kv-transfer-config: pendra can't run under {transfer.kv_connector}, "
-            "since it couldn't keep private requests from the other connectors."
-        )
+    own = own_fields(transfer := args.kv_transfer_config)
     sharded = args.tensor_parallel_size * args.pipeline_parallel_size > 1
     if sharded and args.distributed_executor_backend == "external_launcher":
         raise ValueError(
             "--distributed-executor-backend external_launcher gives each rank a scheduler of its "
             "own, and their hits could differ. Use another backend with the pendra connector."
         )
-    complete_transfer_config(transfer)
+    complete_transfer_config(own)
     settings = Home.from_environ().settings(own_variables())
     if why := _nothing_to_offload(model):
         logger.info(_STAYS_OUT, why)
-        args.kv_transfer_config = None
+        args.kv_transfer_config = without_us(transfer)
         return
-    extra = transfer.kv_connector_extra_config
+    extra = own["kv_connector_extra_config"]
+    extra[SPLITS] = len(children_of(transfer)) > 1
     if DENSITY not in extra:  # vLLM may come here twice, and would then find our own fp8.
         extra[DENSITY] = list(choose_density(settings.density, args, model))
     if (choice := Choice(*extra[DENSITY])).use_fp8:
@@ -98,9 +106,11 @@ def prepare_engine(args: Any, model: "ModelConfig") -> None:
     elif choice.asked == "compact":
         logger.warning("Pendra density: %s.", choice.note)
     # With any other connector, a client's token ids may replace the rendered chat.
-    online_renderer._OFFLOAD_ONLY_CONNECTORS |= set(NAMES)
+    if not has_hook("is_offload_only"):
+        online_renderer._OFFLOAD_ONLY_CONNECTORS |= set(NAMES)
     guard_front_end()
     scope_media_ids()
+    keep_embeddings_out()
 
 
 def withdraw_unless_prefixes_hold(
@@ -110,7 +120,7 @@ def withdraw_unless_prefixes_hold(
 
     `by_default` is given if the user turned it off, and builds the config as if they hadn't.
     """
-    if config.kv_transfer_config is None or config.cache_config.enable_prefix_caching:
+    if not asked_for(config.kv_transfer_config) or config.cache_config.enable_prefix_caching:
         return
     if config.model_config.is_hybrid or config.model_config.is_attention_free:
         why = "a model with recurrent state can be cached only with --enable-prefix-caching"
@@ -119,4 +129,4 @@ def withdraw_unless_prefixes_hold(
     else:
         return
     logger.info(_STAYS_OUT, why)
-    config.kv_transfer_config = None
+    config.kv_transfer_config = without_us(config.kv_transfer_config)

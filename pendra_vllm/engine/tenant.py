@@ -1,5 +1,6 @@
 """An engine's standing with its keeper: who it is, what it reports, and what voids its copies."""
 
+import contextlib
 import os
 import secrets
 import threading
@@ -8,6 +9,7 @@ from typing import Any
 
 import msgspec
 from vllm.config import VllmConfig
+from vllm.distributed.kv_events import KVEventBatch
 from vllm.logger import init_logger
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -16,9 +18,10 @@ from vllm.v1.kv_offload.config import OffloadingConfig
 from ..keeper import protocol as p
 from ..keeper.client import KeeperClient
 from ..keeper.home import Home, own_variables
-from ..keeper.link import KeeperError, Link
+from ..keeper.link import KeeperError, Link, call_keeper
 from ..rules.units import show_size
 from .counts import Counts
+from .events import Events
 from .facts import engine_facts
 from .fingerprints import Divergences
 from .identity import Identity, Shard, footprint_of, identify
@@ -31,6 +34,16 @@ logger = init_logger("vllm.pendra")
 START_PATIENCE_SECONDS = 3.0  # Remembered digests take milliseconds, and a keeper under a second.
 ERASE_SECONDS = 30.0
 REPORT_SECONDS = 0.25
+
+
+def _erase_here(worker: Any, namespaces: dict[int, str]) -> str | None:
+    """Runs in each worker, for those on hosts with another keeper. Returns what went wrong."""
+    try:
+        if namespace := namespaces.get(worker.vllm_config.parallel_config.rank):
+            call_keeper(Home.from_environ(), p.Clear(namespace), p.Cleared, ERASE_SECONDS)
+    except OSError as error:
+        return str(error)
+    return None
 
 
 class Tenant:
@@ -48,6 +61,9 @@ class Tenant:
         self.counts = Counts(min(group.tokens_per_block for group in offloading.groups))
         self.divergences = Divergences(max(group.tokens_per_block for group in offloading.groups))
         self.manager = PendraManager(offloading, self.client, self.requests, self.counts)
+        self.events: Events | None = None
+        if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
+            self.events = Events(self._publish)
         self._config = config
         self._caches = caches
         self._offloading = offloading
@@ -90,9 +106,15 @@ class Tenant:
         announced = False
         while True:
             self.report()
+            if self.events:
+                self.events.follow(self.client.link)
             announced = announced or self._announce()
             if self._closing.wait(REPORT_SECONDS):
                 return
+
+    def _publish(self, batch: KVEventBatch) -> None:
+        with contextlib.suppress(RuntimeError):  # It is closed: the engine is stopping.
+            self.core().scheduler.kv_event_publisher.publish(batch)
 
     def _announce(self) -> bool:
         try:
@@ -142,6 +164,11 @@ class Tenant:
             if self.identity is None or (link := self.client.link) is None:
                 raise KeeperError("it has no keeper yet")
             link.call(p.Clear(namespace=self.identity.layout.namespace), p.Cleared, ERASE_SECONDS)
+            seats, own = self.identity.seats, self.identity.layout.namespace
+            if others := {r: of.namespace for r, (of, _) in seats.items() if of.namespace != own}:
+                problems = self.core().model_executor.collective_rpc(_erase_here, args=(others,))
+                if problem := next(filter(None, problems), None):
+                    raise KeeperError(f"on another host, {problem}")
         except KeeperError as error:
             self.weights_may_have_changed(f"its copies can't be erased: {error}")
             return False
@@ -153,6 +180,8 @@ class Tenant:
                 "Pendra starts afresh, in RAM alone until this engine is restarted: %s.", why
             )
         self.requests.epoch = secrets.token_hex(16)
+        if self.events:
+            self.events.forget_weights()
 
     def make_room(self, size: int) -> None:
         if link := self.client.link:

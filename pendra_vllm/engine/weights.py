@@ -25,20 +25,28 @@ _FOLDER_FORMATS = {
 _loaded: list[Stamp] = []
 
 
+def forget_files() -> None:
+    """Call as a worker starts: an earlier engine may have lived in this process."""
+    _loaded.clear()
+
+
+def note_files(folder: str, files: list[str]) -> None:
+    companions = {str(file) for pattern in _COMPANIONS for file in Path(folder).glob(pattern)}
+    stamps = [s for s in map(Stamp.of, [*sorted(files), *sorted(companions)]) if s not in _loaded]
+    _loaded.extend(stamps)
+    threading.Thread(target=_hash, args=(stamps,), name="pendra-hash", daemon=True).start()
+
+
 def watch_loading() -> None:
     """Call in a worker, before its model loads."""
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-    _loaded.clear()
+    forget_files()
 
-    @wrap(DefaultModelLoader, "_prepare_weights")
+    @wrap(DefaultModelLoader, "_prepare_weights", unless="on_weight_files")
     def record(original: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)
-        folder, files = Path(prepared[0]), sorted(prepared[1])
-        files += sorted({str(file) for pattern in _COMPANIONS for file in folder.glob(pattern)})
-        stamps = [stamp for file in files if (stamp := Stamp.of(file)) not in _loaded]
-        _loaded.extend(stamps)
-        threading.Thread(target=_hash, args=(stamps,), name="pendra-hash", daemon=True).start()
+        note_files(*prepared[:2])
         return prepared
 
 

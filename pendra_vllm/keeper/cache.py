@@ -39,6 +39,9 @@ class Cache:
     def disk_for(self, peer: Peer, private: bool) -> DiskTier | None:
         return self.disk if may_use_disk(peer.policy, private) else None
 
+    def uses_ram(self, peer: Peer) -> bool:
+        return peer.policy.mode != "off" and self.ram.limit > 0
+
     def advance(self, hurry: bool = False) -> None:
         """Call after anything that may have freed a slot or finished a job."""
         self.leases.advance()
@@ -51,7 +54,7 @@ class Cache:
     def lookup(self, peer: Peer, id: int, shelf: Shelf, request: Lookup) -> None:
         keys, namespace = request.keys, shelf.layout.namespace
         disk = self.disk_for(peer, request.private)
-        uses_ram = peer.policy.mode != "off" and self.ram.limit > 0
+        uses_ram = self.uses_ram(peer)
         copies = shelf.copies if uses_ram or disk else {}
         runs = disk.readable(namespace, keys) if disk else {}
         # With no RAM tier, a copy in the buffer is on its way to or from the disk.
@@ -64,7 +67,9 @@ class Cache:
         )
         private = not may_use_disk(peer.policy, request.private)
         asked, rate = disk is not None and disk.limit > 0, disk and disk.read_rate.recent()
-        peer.reply(id, Found(tiers, uses_ram, asked, private, rate or None))
+        peer.reply(
+            id, Found(tiers, uses_ram, asked, private, rate or None, peer.policy.all_private)
+        )
         if uses_ram:
             self.ram.touch(shelf, keys)
         if disk is not None:
@@ -74,6 +79,8 @@ class Cache:
         if peer.policy.mode == "off":
             return
         self.ram.request_ended(shelf, request.keys, request.reused)
+        if not request.marked:
+            self.ram.make_public(shelf, request.keys)
         if (disk := self.disk_for(peer, request.private)) is None:
             return
         runs = disk.runs_of(shelf.layout.namespace)

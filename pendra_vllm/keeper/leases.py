@@ -98,6 +98,7 @@ class Leases:
                     copy.savable = True
                 self._saver.offer(lease.copies, request.chain, request.position, reused=False)
             self._ram.touch(lease.shelf, request.keys)
+            self._tally.journal.note(lease.shelf.layout.namespace, request.keys)
         self._ram.release(lease.copies or ())
 
     def _count_skipped(self, lease: Lease, cause: str) -> None:
@@ -223,6 +224,7 @@ class Leases:
             if verified:
                 copy.missing &= ~bit
                 copy.savable = True
+        self._tally.journal.note(lease.shelf.layout.namespace, (copy.key for copy in span))
         lease.reading.remove(source)
         lease.damaged |= verified is False
         self._ram.release(span)

@@ -164,3 +164,9 @@ def open_link(home: Home) -> Link:
         link.close()
         raise
     return link
+
+
+def call_keeper(home: Home, message: p.Request, expected: type[p.M], timeout: float = 5.0) -> p.M:
+    """One order, over a link of its own."""
+    with contextlib.closing(open_link(home)) as link:
+        return link.call(message, expected, timeout)

@@ -134,6 +134,7 @@ class Used(Message):
     chain: int
     reused: Count
     worked: bool
+    marked: bool = True  # Private, and not only kept off the disk.
 
 
 class Distrust(Message):
@@ -186,6 +187,12 @@ class GetStatus(Message):
     pass
 
 
+class GetChanges(Message):
+    """Since this engine last asked."""
+
+    afresh: bool
+
+
 class Stop(Message):
     pass
 
@@ -213,6 +220,15 @@ class Found(Message):
     disk_asked: bool
     private: bool  # The request is kept off the disk, to its end, whatever changes meanwhile.
     disk_rate: float | None  # Bytes a second, if it has been read lately.
+    all_private: bool = False
+
+
+class Changes(Message):
+    afresh: bool  # What was told before no longer holds, and all is told again.
+    keys: list[bytes]
+    tiers: bytes  # For each key, the sum of the `Tier`s that hold it for a public request.
+    more: bool
+    all_private: bool
 
 
 class Granted(Message):
@@ -276,9 +292,12 @@ Request = (
     | MakeRoom
     | Reload
     | GetStatus
+    | GetChanges
     | Stop
 )
-Reply = Welcome | Refused | Done | Cleared | Found | Granted | Status | Map | Unmap | Alive
+Reply = (
+    Welcome | Refused | Done | Cleared | Found | Changes | Granted | Status | Map | Unmap | Alive
+)
 DAMAGED = "a saved copy is damaged"
 
 M = TypeVar("M", bound=Message)

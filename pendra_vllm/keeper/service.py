@@ -11,6 +11,7 @@ from ..rules.units import GIB, PAGE
 from ..tiers.shelf import Shelf
 from . import protocol as p
 from .cache import Cache
+from .changes import Followers
 from .governor import Governor
 from .peer import Peer
 from .status import Ledger, build_status
@@ -29,6 +30,7 @@ class Service:
         self.governor = governor
         self.stop_by: float | None = None
         self._ledger = Ledger(cache.clock())
+        self._followers = Followers(cache)
         self._needed_at = cache.clock()
         self._owed: list[tuple[Callable[[], bool], Callable[[], None]]] = []  # When, and what.
 
@@ -38,6 +40,7 @@ class Service:
     def disconnect(self, peer: Peer) -> None:
         del self.cache.peers[peer]
         self.cache.leases.disconnect(peer)
+        self._followers.forget(peer)
 
     def handle(self, peer: Peer, id: int, message: p.Request) -> None:
         cache = self.cache
@@ -65,6 +68,8 @@ class Service:
                 self._ledger.record(peer.hello.engine_id if peer.hello else "", message)
             case p.GetStatus():
                 peer.reply(id, build_status(cache, self.governor, self._ledger))
+            case p.GetChanges():
+                peer.reply(id, self._followers.changes(peer, _shelf_of(peer), message.afresh))
             case p.Attach() if peer.is_engine and peer.shelf is None:
                 self._attach(peer, message)
                 peer.reply(id, p.Done())

@@ -31,6 +31,7 @@ def footprint(size: int) -> int:
 class DiskTier:
     def __init__(self, folder: Folder, clock: Callable[[], float], jobs: Jobs, tally: Tally):
         self.folder = folder
+        self.id = object()
         self.limit = 0
         self.held = 0
         self.in_flux = 0  # Files being written or deleted: on the drive, not in the index.
@@ -106,6 +107,7 @@ class DiskTier:
     def add(self, run: Run) -> None:
         index = self._index.setdefault(run.header.layout.namespace, {})
         index.update(dict.fromkeys(run.header.keys, run))
+        self._tally.journal.note(run.header.layout.namespace, run.header.keys)
         self._by_use[run] = self._by_read[run] = None
         self.held += footprint(run.size)
 
@@ -181,6 +183,7 @@ class DiskTier:
             for key in run.header.keys:
                 if index.get(key) is run:
                     del index[key]
+            self._tally.journal.note(namespace, run.header.keys)
             if not index:
                 self._index.pop(namespace, None)
             del self._by_use[run], self._by_read[run]

@@ -78,6 +78,12 @@ class RamTier:
         self._ranking.put(self._stamped(shelf, keys[seen:]), proven=False)
         self._ranking.put(self._stamped(shelf, keys[:seen]), proven=True)
 
+    def make_public(self, shelf: Shelf, keys: Sequence[bytes]) -> None:
+        new = [copy for copy in map(shelf.copies.get, keys) if copy and not copy.public]
+        for copy in new:
+            copy.public = True
+        self._tally.journal.note(shelf.layout.namespace, (copy.key for copy in new))
+
     def lease(self, copies: Iterable[Copy]) -> None:
         for copy in copies:
             copy.leases += 1
@@ -101,6 +107,7 @@ class RamTier:
 
     def _drop(self, copy: Copy) -> None:
         del copy.shelf.copies[copy.key]
+        self._tally.journal.note(copy.shelf.layout.namespace, (copy.key,))
         self._ranking.remove(copy)
         self.held -= copy.shelf.block_bytes
         copy.dropped = True

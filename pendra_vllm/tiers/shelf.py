@@ -19,6 +19,7 @@ class Copy(msgspec.Struct, eq=False, gc=False):
     missing: int  # A bit for each shard that isn't there yet.
     filling: int = 0  # A bit for each shard on its way.
     leases: int = 0
+    public: bool = False  # A request with no private marker has used it.
     savable: bool = False
     queued: bool = False  # For the disk.
     lapsed: bool = False  # Its disk copy expired, and only real work saves it again.

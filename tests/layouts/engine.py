@@ -16,7 +16,6 @@ from vllm import SamplingParams
 from vllm import config as configs
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.utils.hashing import sha256
 from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 from vllm.v1.core import kv_cache_planning as planning
@@ -57,10 +56,7 @@ def _layer(kind, **fields):
 
 @functools.cache
 def _model_config():
-    """The weights give the namespace its identity. They are hashed, and never loaded."""
     folder = str(model("llama"))
-    weights.watch_loading()
-    DefaultModelLoader(configs.LoadConfig())._prepare_weights(folder, None, None, False, None)
     return configs.ModelConfig(
         folder, max_model_len=320, skip_tokenizer_init=True, enforce_eager=True
     )
@@ -85,6 +81,8 @@ def _config(ranks, mla):
             kv_role="kv_both",
         ),
     )
+    # The weights give the namespace its identity. They are hashed, and never loaded.
+    weights.note_files(str(model("llama")), [str(model("llama") / "model.safetensors")])
     # Afterwards, since the CPU platform would turn prefix caching off for it.
     config.model_config.model_arch_config.is_deepseek_mla = mla
     return config
@@ -185,7 +183,7 @@ class Engine:
         self._hasher = utils.get_request_block_hasher(sizes[1], sha256, 0)
 
         # A store is dropped rather than waited for, so let everyone take their seat first.
-        tenant = self._connector._tenant
+        tenant = self._connector.tenant
         eventually(lambda: tenant.identity and tenant.client.link, what="the scheduler's link")
         self._step()
         eventually(lambda: all(each._worker.client.link for each in self._workers))
@@ -201,7 +199,7 @@ class Engine:
         request = Request(str(next(_ids)), tokens, params, None, block_hasher=self._hasher)
         self._pattern, self._reused = private_pattern, 0
         self.scheduler.add_request(request)
-        return self._connector._tenant.requests.by_id[request.request_id]
+        return self._connector.tenant.requests.by_id[request.request_id]
 
     def run(self, tokens, private_pattern=None):
         """The tokens that each tier gave. After a `wipe`, a hit is checked to the byte."""

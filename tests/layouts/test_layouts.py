@@ -64,7 +64,7 @@ def harness(shared_host):
         threads = engine.torch.get_num_threads()
         engine.torch.set_num_threads(1)
         shared_host.start_keeper()
-        with patch.dict(vars(engine.utils)), patch.object(engine.weights, "_loaded", []):
+        with patch.dict(vars(engine.utils)):
             yield engine
     engine.torch.set_num_threads(threads)
     for owner, name in wraps._wrapped - wrapped:
@@ -217,7 +217,7 @@ def test_a_request_long_in_the_queue_keeps_its_turn_while_its_answer_is_renewed(
     with start(**CASES["LBHNC"]) as engine:
         engine.run(prompt("queued"))
         tracked = engine.add(prompt("queued"))
-        lookups = engine.scheduler.connector._tenant.manager.lookups
+        lookups = engine.scheduler.connector.tenant.manager.lookups
         eventually(lambda: lookups.has_answer(tracked))
         tracked.asked_at -= 10
         tracked.waiting_since -= 10

@@ -146,6 +146,9 @@ def test_two_adapters_share_nothing(host):
 @pytest.mark.slow
 def test_pictures_are_told_apart_even_under_one_uuid(host):
     with ROWS["multimodal"].serve(host) as server:
+        part = {"type": "image_embeds", "image_embeds": "AAAA"}
+        body = {"model": "model", "messages": [{"role": "user", "content": [part]}]}
+        assert "--enable-mm-embeds" in server.http.post("/v1/chat/completions", json=body).text
         first = ask_about_picture(server, seed=1)
         server.reset_pool()
         second = ask_about_picture(server, seed=2)

@@ -23,6 +23,13 @@ FLAG = ("--kv-connector", "pendra")
 OTHER = transfer(kv_connector="OffloadingConnector")
 
 
+def beside(*siblings):
+    children = [{"kv_connector": "pendra"}, *({"kv_role": "kv_both"} | s for s in siblings)]
+    return transfer(
+        kv_connector="MultiConnector", kv_connector_extra_config={"connectors": children}
+    )
+
+
 @pytest.mark.parametrize(
     ("flags", "env", "named"),
     [
@@ -30,6 +37,9 @@ OTHER = transfer(kv_connector="OffloadingConnector")
         ((*transfer(), "--kv-offloading-size", "4"), {}, "--kv-offloading-size would replace"),
         ((*FLAG, *OTHER), {}, "conflicts with --kv-transfer-config"),
         ((*OTHER, *FLAG), {}, "conflicts with --kv-transfer-config"),
+        (beside({"kv_connector": "LMCacheConnectorV1"}), {}, "beside LMCacheConnectorV1, which"),
+        (beside({"kv_connector": "pendra"}), {}, "can't run beside pendra"),
+        (extra(save_split_requests="false"), {}, "takes true or false"),
         (transfer(kv_role="kv_producer"), {}, "needs kv_role kv_both"),
         (extra(sync_load_budget_bytes=1), {}, "takes no sync_load_budget_bytes"),
         (extra(cpu_bytes_to_use=1), {}, "takes no cpu_bytes_to_use"),

@@ -18,7 +18,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from .host import BIN, eventually, is_running
+from .host import eventually, is_running
 from .models import ROOT
 
 RIG_ENV = {
@@ -84,7 +84,7 @@ class StartFailed(Exception):
 
 class Server:
     def __init__(
-        self, host, model, *flags, connector=PENDRA, env=None, plain=False, engines=1, programs=BIN
+        self, host, model, *flags, connector=PENDRA, env=None, plain=False, engines=1, programs=None
     ):
         """`plain` runs the `vllm` command itself, at thrice the time of a preloaded start."""
         self.host = host
@@ -93,7 +93,16 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self.log_file = host.folder / f"server-{next(_log_numbers)}.log"
-        words = [programs / "vllm", "serve", model, "--port", self.port, *FLAGS, *flags, *connector]
+        words = [
+            (programs or host.programs) / "vllm",
+            "serve",
+            model,
+            "--port",
+            self.port,
+            *FLAGS,
+            *flags,
+            *connector,
+        ]
         argv = list(map(str, words))
         env = {k: v for k, v in (host.env | RIG_ENV | (env or {})).items() if v is not None}
         if plain:

@@ -1,26 +1,19 @@
 """The patches fit the installed vLLM, and their README accounts for each run-time wrap."""
 
 import ast
-import os
 import re
 import shutil
-import subprocess
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-PATCHES = sorted((ROOT / "patches").glob("*.patch"))
+from ..support.models import ROOT
+from ..support.patches import PATCHES, apply_patches, touched
+
 TABLE = [
     line for line in (ROOT / "patches/README.md").read_text().splitlines() if line.startswith("| [")
 ]
-
-
-def touched(patches, side):
-    """Side "a" has the files that must be there already, and "b" those that result."""
-    text = "".join(patch.read_text() for patch in patches)
-    return set(re.findall(rf"^(?:---|\+\+\+) {side}/(vllm/\S+)$", text, re.MULTILINE))
 
 
 def wrapped_names(source):
@@ -35,21 +28,8 @@ def wrapped_names(source):
     [*(pytest.param([p], id=p.stem) for p in PATCHES), pytest.param(PATCHES, id="all-in-order")],
 )
 def test_patches_apply_and_compile(patches, tmp_path):
-    try:
-        vllm = metadata.distribution("vllm")
-    except metadata.PackageNotFoundError:
-        pytest.skip("needs vLLM's source")
-    for name in touched(patches, "a"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(vllm.locate_file(name), tmp_path / name)
-
-    # Inside another repository, git would skip these paths and report success.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-    env["GIT_CEILING_DIRECTORIES"] = str(tmp_path.parent)
-    for patch in patches:
-        command = ["git", "apply", "--whitespace=error", patch]
-        subprocess.run(command, cwd=tmp_path, env=env, check=True)
-
+    vllm = metadata.distribution("vllm")
+    apply_patches(patches, tmp_path)
     assert touched(patches, "b")
     for name in touched(patches, "b"):
         source, installed = (tmp_path / name).read_bytes(), Path(vllm.locate_file(name))
