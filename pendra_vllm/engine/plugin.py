@@ -67,10 +67,13 @@ def _add_flag() -> None:
         return original(cls, args)
 
 
-def _prepare_configs(known_version: bool) -> None:
+def _prepare_configs() -> None:
     from vllm.engine.arg_utils import EngineArgs
 
-    @wrap(EngineArgs, "create_model_config", unless="prepare_engine_args" * known_version)
+    # On another version, a hook of the same name must not stand in for our refusal.
+    hooks = ("prepare_engine_args", "reuses_prefixes") if is_supported() else ("", "")
+
+    @wrap(EngineArgs, "create_model_config", unless=hooks[0])
     def prepare(original: Any, args: Any) -> Any:
         if not asked_for(args.kv_transfer_config):
             return original(args)
@@ -78,7 +81,7 @@ def _prepare_configs(known_version: bool) -> None:
         prepare_engine(args, model := original(args))
         return model
 
-    @wrap(EngineArgs, "create_engine_config", unless="reuses_prefixes" * known_version)
+    @wrap(EngineArgs, "create_engine_config", unless=hooks[1])
     def finish(original: Any, args: Any, *rest: Any, **options: Any) -> Any:
         if not asked_for(args.kv_transfer_config):
             return original(args, *rest, **options)
@@ -124,6 +127,6 @@ def register() -> None:
     _registered = True
     with contextlib.suppress(ImportError, AttributeError):  # On a vLLM that we don't know.
         _add_flag()
-        _prepare_configs(is_supported())
+        _prepare_configs()
     if is_supported():  # Otherwise the wraps above refuse, if the connector is ever asked for.
         _register_connector()

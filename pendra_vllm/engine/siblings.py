@@ -40,8 +40,9 @@ def own_fields(transfer: Any) -> dict[str, Any]:
         return fields_of(transfer)
     children = children_of(transfer)
     ours = list(filter(is_ours, children))
-    for child in children:
-        if (name := child.get("kv_connector")) not in CARRIERS and not (ours and child is ours[0]):
+    others = [child.get("kv_connector") for child in children if not ours or child is not ours[0]]
+    for name in [transfer.kv_connector] if transfer.kv_connector != MULTI else others:
+        if name not in CARRIERS:
             raise ValueError(
                 f"--kv-transfer-config: pendra can't run beside {name}, which sees every request "
                 "and may store a private one. It runs beside those that only carry KV from "
