@@ -16,7 +16,6 @@ from tests.support.server import PENDRA, Server, free_port
 from . import measure
 
 LMCACHE_BIN = ROOT / "build" / "lmcache" / "bin"
-PEER_RAM_BYTES = 2 * 2**30
 
 
 def _transfer(connector: str, extra: dict[str, object], **more: str) -> tuple[str, str]:
@@ -30,7 +29,10 @@ class Contender:
     name = "no connector"
     has_ram = has_disk = False
 
-    def __init__(self, folder: Path, model: str | Path, flags: Sequence[str]) -> None:
+    def __init__(
+        self, folder: Path, model: str | Path, flags: Sequence[str], ram_gib: int = 1
+    ) -> None:
+        self.ram_bytes = ram_gib * 2**30
         self.host = Host(folder / re.sub(r"\W+", "-", self.name))
         self.saved = self.host.cache_dir
         self._model, self._flags = model, flags
@@ -56,7 +58,7 @@ class Pendra(Contender):
 
     def start(self) -> None:
         self.host.home.write_setting("disk_cap", "20GB")
-        self.host.home.write_setting("ram", f"{PEER_RAM_BYTES}B")
+        self.host.home.write_setting("ram", f"{self.ram_bytes}B")
         self._serve(PENDRA, engines=1)
 
 
@@ -65,7 +67,7 @@ class OwnRam(Contender):
     has_ram = True
 
     def extra(self) -> dict[str, object]:
-        return {"cpu_bytes_to_use": PEER_RAM_BYTES, "offload_prompt_only": False}
+        return {"cpu_bytes_to_use": self.ram_bytes, "offload_prompt_only": False}
 
     def start(self) -> None:
         self._serve(_transfer("OffloadingConnector", self.extra()))
@@ -105,7 +107,7 @@ class LmCache(Contender):
         self.saved.mkdir(exist_ok=True)
         env = {"LMCACHE_TRACK_USAGE": "false", "PYTHONPATH": str(Path(__file__).parent / "lmcache")}
         disk = {"type": "fs_native", "base_path": str(self.saved), "use_odirect": True}
-        size = PEER_RAM_BYTES >> 30
+        size = self.ram_bytes >> 30
         words = (
             f"server --host 127.0.0.1 --port {port} --http-host 127.0.0.1 --http-port {http_port} "
             f"--disable-observability --l1-size-gb {size} --l1-init-size-gb {size} "

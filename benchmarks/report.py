@@ -23,6 +23,7 @@ def _cell(values: list[float], ours: list[float] | None) -> str:
 
 def table(samples: Samples) -> str:
     rows, names = (list(dict.fromkeys(part)) for part in zip(*samples, strict=True))
+    names.sort(key=lambda name: name != OURS)
     lines = [["", "n", *names], ["---"] * (len(names) + 2)]
     for row in rows:
         found = [samples.get((row, name)) for name in names]

@@ -40,14 +40,16 @@ class Run:
         self.samples: Samples = {}
 
     @contextlib.contextmanager
-    def _serving(self, served: str | Path, flags: Sequence[str]) -> Iterator[list[Contender]]:
+    def _serving(
+        self, served: str | Path, flags: Sequence[str], ram_gib: int = 1
+    ) -> Iterator[list[Contender]]:
         self.options.folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(
                 tempfile.TemporaryDirectory(dir=self.options.folder.resolve())
             )
             contenders = [
-                CONTENDERS[name](Path(folder), served, flags) for name in self.options.only
+                CONTENDERS[name](Path(folder), served, flags, ram_gib) for name in self.options.only
             ]
             for contender in contenders:
                 stack.callback(contender.stop)
@@ -81,7 +83,7 @@ class Run:
     def wide(self) -> None:
         def others() -> None:
             print("Timing misses on full tiers, and decoding", flush=True)
-            if self.options.long_rounds >= 3:  # Which fill them.
+            if self.options.long_rounds >= 2:  # Which fill them.
                 next(iter(parts.values())).misses_on_full_tiers(contenders)
             self.samples |= workloads.decoding(contenders, rounds)
             self.samples |= workloads.stalls([c for c in contenders if c.has_ram], SHORT, rounds)
@@ -106,7 +108,7 @@ class Run:
 
     def chat(self) -> None:
         flags = ["--max-model-len", "2048", *_pool(CHAT_POOL_TOKENS)]
-        with self._serving(model("wide"), flags) as contenders:
+        with self._serving(model("wide"), flags, ram_gib=2) as contenders:
             print("Timing the chat", flush=True)
             self.samples |= workloads.chat(contenders, CHAT_POOL_TOKENS)
 

@@ -40,6 +40,7 @@ def stream(contender: Contender, tokens: list[int], new_tokens: int = 1) -> Repl
         for line in r.iter_lines():
             if line.startswith("data: {"):
                 arrived, part = time.perf_counter() - began, json.loads(line[6:])
+                measure.require("error" not in part, f"{contender.name} failed: {part}")
                 if part["choices"]:
                     reply.arrivals.append(arrived)
                     reply.tokens += part["choices"][0]["token_ids"]
