@@ -75,8 +75,9 @@ class OwnRam(Contender):
     def stop(self) -> None:
         log = self.server.log() if self.host.servers else ""
         super().stop()
-        for name in set(re.findall(r"/dev/shm/vllm_offload_[\w-]+\.mmap", log)):
-            Path(name).unlink(missing_ok=True)  # It leaves these behind.
+        for name in set(re.findall(r"vllm_offload_[\w-]+\.mmap", log)):
+            for path in Path("/dev/shm").glob(f"{name}*"):
+                path.unlink()  # It leaves these behind.
 
 
 class OwnRamSync(OwnRam):
