@@ -19,7 +19,7 @@ from .workloads import FirstTokens, Samples
 SHORT, LONG = 2050, 7940
 WIDE_TOKEN_BYTES = 64 * KIB
 SMOL_TOKEN_BYTES = 45 * KIB
-CHAT_POOL_TOKENS = 3200
+POOL_TOKENS, CHAT_POOL_TOKENS = 9216, 3200
 
 
 def _pool(tokens: int) -> list[str]:
@@ -61,6 +61,7 @@ class Run:
         contenders: list[Contender],
         parts: dict[str, FirstTokens],
         between: Callable[[], None],
+        touched_tokens: int = 0,
     ) -> None:
         for name, part in parts.items():
             print(f"Timing {name}", flush=True)
@@ -72,6 +73,8 @@ class Run:
         if restarted := [contender for contender in contenders if contender.has_disk]:
             _start(restarted)
             for contender in restarted:
+                workloads.touch_pool(contender, touched_tokens)
+                contender.rest()
                 measure.drop_page_cache(contender.saved)
             for part in parts.values():
                 part.disk_hits(restarted)
@@ -94,8 +97,8 @@ class Run:
             parts[f"wide, {LONG:,} tokens"] = FirstTokens(
                 LONG, self.options.long_rounds, WIDE_TOKEN_BYTES
             )
-        with self._serving(model("wide"), ["--max-model-len", "8192", *_pool(9216)]) as contenders:
-            self._first_tokens(contenders, parts, others)
+        with self._serving(model("wide"), ["--max-model-len", "8192", *_pool(POOL_TOKENS)]) as contenders:
+            self._first_tokens(contenders, parts, others, POOL_TOKENS)
 
     def smol(self) -> None:
         parts = {

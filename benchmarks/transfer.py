@@ -98,7 +98,7 @@ def main() -> None:
                     comparison.run(partial(rig.copy, to_host), partial(rig.copy_raw, to_host))
                 rows.append([name, f"{tokens:,}", f"{rig.size // MIB}", *comparison.cells()])
     measure.print_table(*rows)
-    print(f"\nMedian (least-most) of {options.rounds} interleaved rounds. Target: 80% or more.")
+    print(f"\nMedian (least-most) of {options.rounds} interleaved rounds. Target: 90% or more.")
 
 
 if __name__ == "__main__":

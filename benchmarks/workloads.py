@@ -72,6 +72,12 @@ def warm_up(contender: Contender) -> None:
     stream(contender, tokens, 2)
 
 
+def touch_pool(contender: Contender, pool_tokens: int) -> None:
+    """A CPU's pool gets its pages at their first use, which would be timed as part of a load."""
+    for number in range(pool_tokens // 256):
+        stream(contender, prompt(("touch", number), 256))
+
+
 class FirstTokens:
     def __init__(self, length: int, prompts: int, token_bytes: int) -> None:
         self._token_bytes = token_bytes
