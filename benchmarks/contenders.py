@@ -98,6 +98,16 @@ class OwnDisk(OwnRam):
         return super().extra() | {"spec_name": "TieringOffloadingSpec", "secondary_tiers": tiers}
 
 
+class OwnDiskInChunks(OwnDisk):
+    """Larger files, and fewer readers than its default of 16."""
+
+    name = "vLLM RAM + fs, chunks of 8"
+
+    def extra(self) -> dict[str, object]:
+        tiers = [{"type": "fs", "root_dir": str(self.saved), "n_read_threads": 4}]
+        return super().extra() | {"blocks_per_chunk": 8, "secondary_tiers": tiers}
+
+
 class LmCache(Contender):
     name = "LMCache"
     has_ram = has_disk = True
@@ -154,5 +164,6 @@ CONTENDERS = {
     "ram": OwnRam,
     "ram-sync": OwnRamSync,
     "fs": OwnDisk,
+    "fs-chunks": OwnDiskInChunks,
     "lmcache": LmCache,
 }

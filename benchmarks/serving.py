@@ -20,6 +20,8 @@ SHORT, LONG = 2050, 7940
 WIDE_TOKEN_BYTES = 64 * KIB
 SMOL_TOKEN_BYTES = 45 * KIB
 POOL_TOKENS, CHAT_POOL_TOKENS = 9216, 3200
+# As many as fit in 24 GiB.
+TOGETHER = ["pendra", "none", "ram", "ram-sync", "fs", "lmcache"]
 
 
 def _pool(tokens: int) -> list[str]:
@@ -120,7 +122,7 @@ def main() -> None:
     parts = ["wide", "smol", "chat"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=TOGETHER)
     parser.add_argument("--rounds", type=measure.positive, default=7)
     parser.add_argument("--long-rounds", type=int, default=3, help="for prompts of slow prefill")
     parser.add_argument("--out", type=Path, default="build/bench")
