@@ -99,7 +99,9 @@ class Run:
             parts[f"wide, {LONG:,} tokens"] = FirstTokens(
                 LONG, self.options.long_rounds, WIDE_TOKEN_BYTES
             )
-        with self._serving(model("wide"), ["--max-model-len", "8192", *_pool(POOL_TOKENS)]) as contenders:
+        with self._serving(
+            model("wide"), ["--max-model-len", "8192", *_pool(POOL_TOKENS)]
+        ) as contenders:
             self._first_tokens(contenders, parts, others, POOL_TOKENS)
 
     def smol(self) -> None:

@@ -109,7 +109,7 @@ def served(workers):
     return [worker.metrics()["pendra_kv_lookups_total:gpu"] for worker in workers]
 
 
-@pytest.mark.parametrize("in_flight", [1, 4, 20])
+@pytest.mark.parametrize("in_flight", [1, pytest.param(4, marks=pytest.mark.slow), 20])
 def test_follow_ups_reach_their_warm_worker_and_both_get_work(router, workers, in_flight):
     chats, before = Chats(router, in_flight), served(workers)
     chats.round(in_flight)

@@ -129,7 +129,8 @@ def test_probe_names_what_stops_it(server):
 
 
 def test_status_watch_follows_the_traffic_until_it_is_interrupted(server):
-    command = [BIN / "pendra-vllm", "status", "--watch", "--json"]
+    # A test run in the background would pass on that it ignores Ctrl-C.
+    command = ["env", "--default-signal=INT", BIN / "pendra-vllm", "status", "--watch", "--json"]
     with subprocess.Popen(command, env=server.host.env, stdout=subprocess.PIPE) as watch:
         try:
             lookups = lambda: json.loads(watch.stdout.readline())["tiers"]["gpu"]["lookups"]  # noqa: E731

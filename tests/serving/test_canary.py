@@ -32,13 +32,14 @@ def slots_of(keeper):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        pytest.param("llama", [], marks=pytest.mark.slow),
-        pytest.param("gemma3", [], marks=pytest.mark.slow),
-        pytest.param("lfm2", [], marks=pytest.mark.slow),
-        pytest.param("granite", [], marks=pytest.mark.slow),
+        ("llama", []),
+        ("gemma3", []),
+        ("lfm2", []),
+        ("granite", []),
         ("granite", ["--prefix-match-unit", "16"]),
     ],
 )
+@pytest.mark.slow
 def test_no_private_byte_reaches_a_file(host, name, flags):
     host.run("config", "set", "ram", "8MiB")
     small_pool = ["--num-gpu-blocks-override", "64", "--max-model-len", "512"]

@@ -145,6 +145,7 @@ def test_after_a_weight_update_old_copies_never_return(host, tmp_path):
         assert (answer.reused, answer.agrees_with(old)) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_hybrids_partial_blocks_hit_ram_stay_off_disk_and_survive_any_offload_limit(host):
     tokens = prompt("partial", 120)  # One block of 64, and a partial one up to 112.
     with Server(host, model("granite"), "--prefix-match-unit", "16") as server:

@@ -224,8 +224,9 @@ def segments_mapped_by(process):
     return Path(f"/proc/{process.pid}/maps").read_text().count("memfd:pendra-kv")
 
 
-@pytest.mark.parametrize("rounds", [1, pytest.param(5, marks=pytest.mark.slow)])
-def test_kill_9_leaves_nothing_behind_and_what_was_saved_is_found(host, rounds):
+@pytest.mark.slow
+def test_kill_9_leaves_nothing_behind_and_what_was_saved_is_found(host):
+    rounds = 5
     host.run("config", "set", "ram", "256MiB")
     shared_before, in_dev_shm = psutil.virtual_memory().shared, set(os.listdir("/dev/shm"))
     saved, cold = prompt("saved", 530), None

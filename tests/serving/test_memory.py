@@ -134,6 +134,7 @@ def test_with_ram_off_a_long_prompt_loads_whole_from_disk(server, keeper_with):
         assert status.tiers["ram"].held_bytes <= status.tiers["ram"].limit_bytes
 
 
+@pytest.mark.slow
 def test_room_is_made_before_a_sleep_and_before_a_model_loads(server, limit, keeper_with):
     """On the CPU the model shares the host's memory, as on a GPU with unified memory."""
     host, (prefix, cgroups) = server.host, limit

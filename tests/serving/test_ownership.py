@@ -15,7 +15,7 @@ def hits_ram(server, tokens):
     return server.complete_from(tokens)[1] == {"ram": 1024}
 
 
-@pytest.mark.parametrize("operated_first", [True, False])
+@pytest.mark.parametrize("operated_first", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_an_operated_engine_stays_off_the_disk_beside_one_that_uses_it(host, operated_first):
     order = [OPERATED, {}] if operated_first else [{}, OPERATED]
     servers = [Server(host, model("llama"), env=env) for env in order]
@@ -100,6 +100,7 @@ def test_pooling_requests_are_always_private(host, task):
     assert not host.files()
 
 
+@pytest.mark.slow
 def test_behind_the_rust_front_end_every_request_is_private(host):
     env = {"VLLM_USE_RUST_FRONTEND": "1"}
     with Server(host, model("llama"), env=env) as server:

@@ -181,6 +181,7 @@ def test_status_says_when_a_density_change_is_due(server):
     assert "a restart of this engine is due" in server.host.run("status").stdout
 
 
+@pytest.mark.slow
 def test_a_then_b_then_a_hits_ram_even_after_a_crash(host):
     host.run("config", "set", "mode", "memory")
     tokens = prompt("swap")

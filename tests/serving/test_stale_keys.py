@@ -57,6 +57,7 @@ def test_weights_that_cannot_be_identified_never_hit_again(host):
     assert not host.files()
 
 
+@pytest.mark.slow
 def test_an_adapters_content_is_part_of_its_keys(host, tmp_path):
     folder = tmp_path / "adapter"
     flags = ["--enable-lora", "--max-loras", "2", "--lora-modules", f"tuned={folder}"]

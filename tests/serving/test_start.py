@@ -63,6 +63,7 @@ def test_installed_but_not_asked_for_it_changes_nothing(host):
     assert not host.home.log_file.exists()
 
 
+@pytest.mark.slow
 def test_vllms_own_offloading_still_runs(host):
     own = {"kv_connector_extra_config": {"cpu_bytes_to_use": 2**28}}
     flags = transfer(kv_connector="OffloadingConnector", **own)
@@ -83,6 +84,7 @@ def test_an_encoder_serves_as_usual(host):
         assert "Pendra has nothing to offload" in server.log()
 
 
+@pytest.mark.slow
 def test_another_vllm_version_is_refused_only_when_asked_for(host):
     script = f"""
 import vllm
@@ -99,6 +101,7 @@ EngineArgs(model={str(model("llama"))!r}, kv_transfer_config=asked).create_model
     assert "supports vLLM 0.36.x, and this is vLLM 0.37.0" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_offline_example_hits_ram_and_keeps_its_private_prompt_off_the_disk(host):
     command = [sys.executable, ROOT / "examples" / "offline.py", model("llama")]
     options = {"dtype": "float32", "block_size": 32, "kv_cache_memory_bytes": 10**8}
