@@ -32,11 +32,11 @@ class Followers:
         runs = disk.runs_of(namespace) if disk else {}
         copies = shelf.copies if (uses_ram := cache.uses_ram(peer)) else {}
         follower, view = self._followers.get(peer), (uses_ram, disk and disk.id)
-        if follower is None or follower.view != view or not cache.tally.journal.follows(peer):
+        journal = cache.tally.journal
+        if afresh or follower is None or follower.view != view or not journal.follows(peer):
             afresh = True
-        if afresh or follower is None:
             follower = self._followers[peer] = _Follower(view, dict.fromkeys([*runs, *copies]))
-            cache.tally.journal.follow(peer, namespace, follower.changed)
+            journal.follow(peer, namespace, follower.changed)
         keys, tiers = list(itertools.islice(follower.changed, KEYS_AT_ONCE)), bytearray()
         for key in keys:
             del follower.changed[key]
