@@ -64,8 +64,8 @@ class Pendra:
         ram.touch(shelf, keys)
         absent = [key for key in keys[: ram.limit // PAGE] if key not in shelf.copies]
         measure.require(ram.make_room(shelf, len(absent)), "no room could be made")
-        for key in absent:
-            ram.add(shelf, key, b"").missing = 0
+        for copy in ram.add(shelf, dict.fromkeys(absent, b"")):
+            copy.missing = 0
         ram.request_ended(shelf, keys, hits)
         return hits
 

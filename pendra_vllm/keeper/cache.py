@@ -97,7 +97,7 @@ class Cache:
         self.ram.expire(ttl)
         for run in self.disk.expire(ttl) if self.disk else ():
             if shelf := self.ram.shelves.get(run.header.layout.namespace):
-                for copy in filter(None, map(shelf.copies.get, run.header.keys)):
+                for copy in shelf.held(run.header.keys):
                     copy.lapsed = True
 
     def erase_ram(self, match: Match, cause: str) -> None:

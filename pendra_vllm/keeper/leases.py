@@ -147,7 +147,7 @@ class Leases:
     def _take_slots(self, lease: Lease, salt_of: Callable[[bytes], bytes]) -> list[Copy] | None:
         """Leases a copy for each key, all or none, so that no two leases wait on each other."""
         shelf, keys = lease.shelf, lease.request.keys
-        present = list(filter(None, map(shelf.copies.get, keys)))
+        present = shelf.held(keys)
         absent = len(keys) - len(present)
         if absent * shelf.block_bytes > self._ram.capacity:
             self._refuse(lease, "it is larger than the RAM tier")
@@ -160,8 +160,8 @@ class Leases:
             self.short_of_room = True
             return None
         if absent:
-            new = [self._ram.add(shelf, k, salt_of(k)) for k in keys if k not in shelf.copies]
-            self._ram.lease(new)
+            salts = {key: salt_of(key) for key in keys if key not in shelf.copies}
+            self._ram.lease(self._ram.add(shelf, salts))
             present = [shelf.copies[key] for key in keys]
         lease.copies = present
         return present

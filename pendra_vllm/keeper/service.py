@@ -85,7 +85,7 @@ class Service:
                     shelf, keys = _shelf_of(peer), dict.fromkeys(message.keys)
                     runs = disk.runs_of(shelf.layout.namespace)
                     disk.evict(filter(None, map(runs.get, keys)), "damaged")
-                    cache.leases.drop_unread(filter(None, map(shelf.copies.get, keys)))
+                    cache.leases.drop_unread(shelf.held(keys))
             case p.Clear():
                 self._clear(peer, id, message)
             case p.MakeRoom():

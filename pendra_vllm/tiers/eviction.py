@@ -5,52 +5,18 @@ depends on the traffic and the tier's size, so small shadow caches try each one 
 keys, and the tier follows the best. One of them is plain LRU, which it therefore doesn't trail.
 """
 
-import heapq
 import mmap
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
-from operator import itemgetter
-from typing import Generic, TypeVar
+from collections.abc import Iterable, Sequence
 
-T = TypeVar("T")
+import msgspec
+
+from .ranking import Batch, Ranking
 
 BONUSES = (0, 0.5, 1, 2, 4, 8)  # In turnovers of the tier.
 SHADOW_BLOCKS = 1024
 SCORE_HALF_LIFE = 8  # Likewise.
 HISTORY_PER_BLOCK = 8
 MAX_HISTORY = 2**22
-
-
-class Ranking(Generic[T]):
-    """Two queues, each least recently used first. The clock counts bytes taken in."""
-
-    def __init__(self) -> None:
-        self.queues: tuple[OrderedDict[T, int], ...] = (OrderedDict(), OrderedDict())
-        self.clock = 0
-
-    def put(self, items: Iterable[T], proven: bool) -> None:
-        self.clock += 1
-        clock, queue, other = self.clock, self.queues[proven], self.queues[not proven]
-        for item in items:
-            if other.pop(item, None) is None and item in queue:
-                queue.move_to_end(item)
-            queue[item] = clock
-
-    def refresh(self, items: Iterable[T]) -> None:
-        self.clock += 1
-        clock, (fresh, proven) = self.clock, self.queues
-        for item in items:
-            queue = proven if item in proven else fresh
-            queue[item] = clock
-            queue.move_to_end(item)
-
-    def remove(self, item: T) -> None:
-        if self.queues[0].pop(item, None) is None:
-            del self.queues[1][item]
-
-    def lowest_first(self, bonus: float) -> Iterator[T]:
-        proven = ((item, clock + bonus) for item, clock in self.queues[1].items())
-        return map(itemgetter(0), heapq.merge(self.queues[0].items(), proven, key=itemgetter(1)))
 
 
 def marks_of(keys: Iterable[bytes]) -> list[int]:
@@ -66,42 +32,50 @@ class History:
         size = min(HISTORY_PER_BLOCK * max(blocks, 1), MAX_HISTORY)
         self._table = memoryview(mmap.mmap(-1, 4 * size, mmap.MAP_PRIVATE)).cast("I")
 
-    def has(self, mark: int) -> bool:
-        return self._table[mark % len(self._table)] == mark >> 32
-
-    def note(self, marks: Sequence[int]) -> int:
-        """Returns how many at the start were seen before. A block vouches for all before it."""
+    def seen(self, marks: Sequence[int]) -> int:
+        """How many at the start were seen before. A block vouches for all before it."""
         table, size = self._table, len(self._table)
-        seen = next((n for n in range(len(marks), 0, -1) if self.has(marks[n - 1])), 0)
+        for count in range(len(marks), 0, -1):
+            if table[(mark := marks[count - 1]) % size] == mark >> 32:
+                return count
+        return 0
+
+    def note(self, marks: Iterable[int]) -> None:
+        table, size = self._table, len(self._table)
         for mark in marks:
             table[mark % size] = mark >> 32
-        return seen
+
+
+class _Ghost(msgspec.Struct, eq=False, gc=False):
+    mark: int
+    weight: int
+    batch: "Batch[_Ghost] | None" = None
 
 
 class _Shadow:
     def __init__(self, bonus: float) -> None:
         self.bonus = bonus
         self.score = 0.0
-        self._ranking: Ranking[int] = Ranking()
-        self._weights: dict[int, int] = {}
+        self._ranking: Ranking[_Ghost] = Ranking()
+        self._ghosts: dict[int, _Ghost] = {}
         self._held = 0
 
     def use(self, proven: list[int], fresh: list[int], weight: int, capacity: int) -> None:
+        ghosts = self._ghosts
         for mark in (*proven, *fresh):
-            if mark in self._weights:
+            if mark in ghosts:
                 self.score += weight
             else:
-                self._weights[mark] = weight
+                ghosts[mark] = _Ghost(mark, weight)
                 self._held += weight
                 self._ranking.clock += weight
-        self._ranking.put(reversed(fresh), proven=False)
-        self._ranking.put(reversed(proven), proven=True)
+        self._ranking.put(map(ghosts.__getitem__, fresh), proven=False)
+        self._ranking.put(map(ghosts.__getitem__, proven), proven=True)
         victims, candidates = [], self._ranking.lowest_first(self.bonus * capacity)
         while self._held > capacity:
-            victims.append(mark := next(candidates))
-            self._held -= self._weights.pop(mark)
-        for mark in victims:
-            self._ranking.remove(mark)
+            victims.append(ghost := next(candidates))
+            self._held -= ghosts.pop(ghost.mark).weight
+        self._ranking.remove(victims)
 
 
 class Tuner:

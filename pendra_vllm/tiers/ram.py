@@ -4,14 +4,16 @@ import itertools
 import logging
 import resource
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Protocol
 
 from ..rules.budgets import segment_bytes
 from ..rules.keys import Layout
 from ..rules.units import MIB
 from .context import Tally
-from .eviction import History, Ranking, Tuner, marks_of
+from .eviction import History, Tuner, marks_of
+from .ranking import Ranking
 from .segment import Segment
 from .shelf import Copy, Shelf
 
@@ -48,23 +50,18 @@ class RamTier:
     def shelf_for(self, layout: Layout) -> Shelf:
         return self.shelves.setdefault(layout.namespace, Shelf(layout))
 
-    def add(self, shelf: Shelf, key: bytes, salt: bytes) -> Copy:
-        """Needs a free slot: see `make_room`."""
-        copy = shelf.place(key, salt, self._clock())
-        self._ranking.clock += shelf.block_bytes
-        self._ranking.put([copy], proven=shelf.history.has(*marks_of([key])))
-        self.held += shelf.block_bytes
-        return copy
-
-    def _stamped(self, shelf: Shelf, keys: Sequence[bytes]) -> list[Copy]:
-        """Last to first, so that a tail goes before the head that it needs."""
-        now, copies = self._clock(), list(filter(None, map(shelf.copies.get, reversed(keys))))
-        for copy in copies:
-            copy.used_at = now
+    def add(self, shelf: Shelf, salts: Mapping[bytes, bytes]) -> list[Copy]:
+        """A copy for each key, with its salt. They need free slots: see `make_room`."""
+        copies = list(itertools.starmap(shelf.place, salts.items()))
+        seen, now = shelf.history.seen(marks_of(salts)), self._clock()
+        self._ranking.clock += len(copies) * shelf.block_bytes
+        self._ranking.put(copies[seen:], proven=False, now=now)
+        self._ranking.put(copies[:seen], proven=True, now=now)
+        self.held += len(copies) * shelf.block_bytes
         return copies
 
     def touch(self, shelf: Shelf, keys: Sequence[bytes]) -> None:
-        self._ranking.refresh(self._stamped(shelf, keys))
+        self._ranking.refresh(shelf.held(keys), self._clock())
 
     def request_ended(self, shelf: Shelf, keys: Sequence[bytes], reused: int) -> None:
         """Call once for each request, with all of its keys."""
@@ -73,13 +70,14 @@ class RamTier:
             return
         if not blocks / 2 <= shelf.history.blocks <= blocks * 2:
             shelf.history = History(blocks)
-        seen = max(shelf.history.note(marks), reused)
+        seen, now = max(shelf.history.seen(marks), reused), self._clock()
+        shelf.history.note(marks)
         self._tuner.observe(marks, seen, shelf.block_bytes, self.limit)
-        self._ranking.put(self._stamped(shelf, keys[seen:]), proven=False)
-        self._ranking.put(self._stamped(shelf, keys[:seen]), proven=True)
+        self._ranking.put(shelf.held(keys[seen:]), proven=False, now=now)
+        self._ranking.put(shelf.held(keys[:seen]), proven=True, now=now)
 
     def make_public(self, shelf: Shelf, keys: Sequence[bytes]) -> None:
-        new = [copy for copy in map(shelf.copies.get, keys) if copy and not copy.public]
+        new = [copy for copy in shelf.held(keys) if not copy.public]
         for copy in new:
             copy.public = True
         self._tally.journal.note(shelf.layout.namespace, (copy.key for copy in new))
@@ -98,27 +96,32 @@ class RamTier:
             if copy.dropped:
                 copy.shelf.vacate(copy)
             elif copy.missing == copy.shelf.all_shards:
-                self._drop(copy)
+                self._drop([copy])
 
     def evict(self, copies: Iterable[Copy], cause: str) -> None:
-        for copy in list(copies):
-            self._drop(copy)
-            self._tally.evictions["ram"][cause] += 1
+        if victims := list(copies):
+            self._drop(victims)
+            self._tally.evictions["ram"][cause] += len(victims)
 
-    def _drop(self, copy: Copy) -> None:
-        del copy.shelf.copies[copy.key]
-        self._tally.journal.note(copy.shelf.layout.namespace, (copy.key,))
-        self._ranking.remove(copy)
-        self.held -= copy.shelf.block_bytes
-        copy.dropped = True
-        if not copy.leases:
-            copy.shelf.vacate(copy)
+    def _drop(self, copies: list[Copy]) -> None:
+        self._ranking.remove(copies)
+        for shelf, own in itertools.groupby(copies, attrgetter("shelf")):
+            keys = []
+            for copy in own:
+                keys.append(copy.key)
+                del shelf.copies[copy.key]
+                if not copy.leases:
+                    shelf.vacate(copy)
+            self.held -= len(keys) * shelf.block_bytes
+            self._tally.journal.note(shelf.layout.namespace, keys)
 
     def _evictable(self, cause: str) -> Iterator[Copy]:
         """Under pressure, plainly the oldest first."""
-        ranked = self._ranking.lowest_first(self._tuner.bonus * self.limit * (cause == "full"))
         settled = self._clock() - SHARD_GRACE_SECONDS
-        return (c for c in ranked if not c.leases and (not c.missing or c.used_at < settled))
+        for copy in self._ranking.lowest_first(self._tuner.bonus * self.limit * (cause == "full")):
+            assert copy.batch is not None
+            if not copy.leases and (not copy.missing or copy.batch.used_at < settled):
+                yield copy
 
     def _evict_lowest(self, size: int, cause: str) -> bool:
         victims = []
@@ -130,14 +133,11 @@ class RamTier:
         if self.limit:
             self.evict(victims, cause)
         else:  # They were only passing through the buffer.
-            for copy in victims:
-                self._drop(copy)
+            self._drop(victims)
         return bool(victims)
 
     def expire(self, ttl: float) -> None:
-        deadline = self._clock() - ttl
-        for queue in self._ranking.queues:
-            self.evict(itertools.takewhile(lambda c: c.used_at <= deadline, queue), "expired")
+        self.evict(self._ranking.unused_since(self._clock() - ttl), "expired")
 
     def make_room(self, shelf: Shelf, slots: int) -> bool:
         """Whether `shelf` now has that many free slots. If not, leases are in the way."""

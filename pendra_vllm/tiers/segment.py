@@ -5,6 +5,7 @@ import mmap
 import os
 import platform
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from ..rules.units import MIB, round_up
 
@@ -26,7 +27,7 @@ class Segment:
         self.slots = slots
         self.slot_bytes = slot_bytes
         self.size = slots * sum(slot_bytes)
-        self.free = list(range(slots - 1, -1, -1))  # Popped from the end, so lowest first.
+        self.free = list(_descending(slots))  # Popped from the end, so lowest first.
         self.leases = 0
         self.faulted_in = False
         self.closed = False
@@ -81,6 +82,12 @@ class Segment:
             os.close(fd)
         # Each mapping goes with its last view, which a late thread may still hold.
         self.fds, self._maps, self._views = [], [], []
+
+
+@lru_cache(8)
+def _descending(count: int) -> tuple[int, ...]:
+    """Segments share these numbers, which would otherwise take 32 bytes a slot."""
+    return tuple(reversed(range(count)))
 
 
 def _span(memory: mmap.mmap) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:

@@ -1,9 +1,12 @@
 """One namespace's copies in RAM, and the slots that they stand in."""
 
+from collections.abc import Iterable
+
 import msgspec
 
 from ..rules.keys import Layout
 from .eviction import History
+from .ranking import Batch
 from .segment import Segment
 
 
@@ -15,7 +18,6 @@ class Copy(msgspec.Struct, eq=False, gc=False):
     segment: Segment
     index: int
     salt: bytes
-    used_at: float
     missing: int  # A bit for each shard that isn't there yet.
     filling: int = 0  # A bit for each shard on its way.
     leases: int = 0
@@ -23,7 +25,12 @@ class Copy(msgspec.Struct, eq=False, gc=False):
     savable: bool = False
     queued: bool = False  # For the disk.
     lapsed: bool = False  # Its disk copy expired, and only real work saves it again.
-    dropped: bool = False  # Out of the index; the slot goes with the last lease.
+    batch: "Batch[Copy] | None" = None  # Its place in the order of use.
+
+    @property
+    def dropped(self) -> bool:
+        """Out of the index; the slot goes with the last lease."""
+        return self.batch is None
 
     def view(self, shard: int) -> memoryview:
         return self.segment.slot(shard, self.index)
@@ -42,14 +49,17 @@ class Shelf:
         self.wanted_at = float("-inf")
         self._roomy: dict[Segment, None] = {}
 
+    def held(self, keys: Iterable[bytes]) -> list[Copy]:
+        return list(filter(None, map(self.copies.get, keys)))
+
     def add_segment(self, segment: Segment) -> None:
         self.owners[segment] = [None] * segment.slots
         self._roomy[segment] = None
         self.free_slots += segment.slots
 
-    def place(self, key: bytes, salt: bytes, now: float) -> Copy:
+    def place(self, key: bytes, salt: bytes) -> Copy:
         segment, index = self._take_slot()
-        copy = Copy(key, self, segment, index, salt, now, self.all_shards)
+        copy = Copy(key, self, segment, index, salt, self.all_shards)
         self.copies[key] = self.owners[segment][index] = copy
         return copy
 

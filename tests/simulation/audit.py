@@ -8,7 +8,7 @@ from pendra_vllm.tiers.disk import footprint
 def audit(cache):
     ram, leases, saver = cache.ram, cache.leases, cache.saver
     indexed = [copy for shelf in ram.shelves.values() for copy in shelf.copies.values()]
-    assert set(indexed) == {copy for queue in ram._ranking.queues for copy in queue}
+    assert Counter(indexed) == Counter(ram._ranking.lowest_first(0))
     assert ram.held == sum(copy.shelf.block_bytes for copy in indexed)
     assert ram.mapped == sum(s.size for shelf in ram.shelves.values() for s in shelf.owners)
 
