@@ -1,11 +1,14 @@
 """Writes the samples as a table and a plot."""
 
 import json
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from . import measure
 from .workloads import Samples
 
 OURS = "Pendra"
@@ -15,26 +18,47 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 20 else f"{value:.2f}"
 
 
-def _cell(values: list[float], ours: list[float] | None) -> str:
-    low, median, high = np.percentile(values, (25, 50, 75))
-    ratio = f"; {np.median(ours) / median:.2f}" if ours and ours is not values else ""
-    return f"{_figure(median)} ({_figure(low)}-{_figure(high)}){ratio}"
+def _pooled(starts: Sequence[Samples]) -> Samples:
+    pooled: Samples = {}
+    for key, values in chain.from_iterable(start.items() for start in starts):
+        pooled.setdefault(key, []).extend(values)
+    return pooled
 
 
-def table(samples: Samples) -> str:
+def _median(values: list[float]) -> str:
+    low, median, high = map(_figure, np.percentile(values, (25, 50, 75)))
+    return f"{median} ({low}-{high})"
+
+
+def _ratio(starts: Sequence[Samples], row: str, name: str) -> str:
+    """Taken within each start, so that drift cancels."""
+    pairs = ((s[row, OURS], s[row, name]) for s in starts if {(row, OURS), (row, name)} <= s.keys())
+    ratios = [np.median(ours) / np.median(theirs) for ours, theirs in pairs]
+    return measure.spread(ratios, ".2f") if ratios else "-"
+
+
+def _markdown(heading: list[str], lines: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(line)} |\n" for line in (heading, ["---"] * len(heading), *lines))
+
+
+def table(starts: Sequence[Samples]) -> str:
+    samples = _pooled(starts)
     rows, names = (list(dict.fromkeys(part)) for part in zip(*samples, strict=True))
-    names.sort(key=lambda name: name != OURS)
-    lines = [["", "n", *names], ["---"] * (len(names) + 2)]
+    peers, figures = [name for name in names if name != OURS], []
     for row in rows:
-        found = [samples.get((row, name)) for name in names]
-        ours = samples.get((row, OURS))
+        found = [samples.get((row, name)) for name in (OURS, *peers)]
         count = str(max(len(values or ()) for values in found))
-        lines.append([row, count, *(_cell(values, ours) if values else "-" for values in found)])
+        figures.append([row, count, *(_median(values) if values else "-" for values in found)])
         if row.startswith("chat, first token"):
             tails = (_figure(np.percentile(values, 99)) if values else "-" for values in found)
-            lines.append([f"{row}, p99", count, *tails])
-    key = f"Median (quartiles); then {OURS}'s median as a ratio to it."
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + f"\n\n{key}\n"
+            figures.append([f"{row}, p99", count, *tails])
+    ratios = [[row, *(_ratio(starts, row, name) for name in peers)] for row in rows]
+    return (
+        f"Medians (quartiles), over {len(starts)} starts of each server:\n\n"
+        f"{_markdown(['', 'n', OURS, *peers], figures)}\n"
+        f"{OURS}'s median as a ratio to each, in the middle start (least-most):\n\n"
+        f"{_markdown(['', *peers], ratios)}"
+    )
 
 
 def plot(samples: Samples, path: Path) -> None:
@@ -53,9 +77,13 @@ def plot(samples: Samples, path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
-def write(samples: Samples, folder: Path) -> None:
+def write(starts: Sequence[Samples], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    raw = [{"what": row, "who": name, "samples": v} for (row, name), v in samples.items()]
+    raw = [
+        {"start": number, "what": row, "who": name, "samples": values}
+        for number, start in enumerate(starts)
+        for (row, name), values in start.items()
+    ]
     (folder / "samples.json").write_text(json.dumps(raw))
-    (folder / "table.md").write_text(table(samples))
-    plot(samples, folder / "plot.png")
+    (folder / "table.md").write_text(table(starts))
+    plot(_pooled(starts), folder / "plot.png")

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,9 @@ SMOL_TOKEN_BYTES = 45 * KIB
 POOL_TOKENS, CHAT_POOL_TOKENS = 9216, 3200
 # As many as fit in 24 GiB.
 TOGETHER = ["pendra", "none", "ram", "ram-sync", "fs", "lmcache"]
+# By default glibc gives each step's tensors back to the kernel, and how often it does differs
+# from one server to the next. vLLM asks CPU users for tcmalloc, which keeps them too.
+STEADY_MALLOC = ("mmap_max=0", f"trim_threshold={2**34}", "hugetlb=1")
 
 
 def _pool(tokens: int) -> list[str]:
@@ -37,6 +41,8 @@ def _start(contenders: Sequence[Contender]) -> None:
 
 
 class Run:
+    """One start of each server."""
+
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
         self.samples: Samples = {}
@@ -87,11 +93,12 @@ class Run:
 
     def wide(self) -> None:
         def others() -> None:
-            print("Timing misses on full tiers, and decoding", flush=True)
+            print("Timing decoding, and misses on full tiers", flush=True)
+            longest = list(parts.values())[-1].prompts[-1]
+            self.samples |= workloads.stalls([c for c in contenders if c.has_ram], longest, rounds)
+            self.samples |= workloads.decoding(contenders, rounds)
             if self.options.long_rounds >= 2:  # Which fill them.
                 next(iter(parts.values())).misses_on_full_tiers(contenders)
-            self.samples |= workloads.decoding(contenders, rounds)
-            self.samples |= workloads.stalls([c for c in contenders if c.has_ram], SHORT, rounds)
 
         rounds = self.options.rounds
         parts = {f"wide, {SHORT:,} tokens": FirstTokens(SHORT, rounds, WIDE_TOKEN_BYTES)}
@@ -125,15 +132,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=TOGETHER)
-    parser.add_argument("--rounds", type=measure.positive, default=7)
-    parser.add_argument("--long-rounds", type=int, default=3, help="for prompts of slow prefill")
+    parser.add_argument("--starts", type=measure.positive, default=3, help="of each server")
+    parser.add_argument("--rounds", type=measure.positive, default=5)
+    parser.add_argument("--long-rounds", type=int, default=2, help="for prompts of slow prefill")
     parser.add_argument("--out", type=Path, default="build/bench")
     add_folder_option(parser)
-    run = Run(parser.parse_args())
-    for part in run.options.parts:
-        getattr(run, part)()
-        report.write(run.samples, run.options.out)
-    print(f"\n{report.table(run.samples)}\n{measure.machine()}. Also in {run.options.out}.")
+    options = parser.parse_args()
+    os.environ["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{x}" for x in STEADY_MALLOC)
+    starts: list[Samples] = []
+    for _ in range(options.starts):
+        starts.append((run := Run(options)).samples)
+        for part in options.parts:
+            getattr(run, part)()
+            report.write(starts, options.out)
+        options.only = [*options.only[1:], options.only[0]]  # None always starts, or goes, first.
+    print(f"\n{report.table(starts)}\n{measure.machine()}. Also in {options.out}.")
 
 
 if __name__ == "__main__":

@@ -16,9 +16,9 @@ from . import measure
 from .contenders import Contender
 
 Samples = dict[tuple[str, str], list[float]]  # By what was measured, and whose it is.
-HIT_ROUNDS = 21
+HIT_ROUNDS = 11
 STREAMS, STREAM_TOKENS = 16, 64
-USERS, TURNS, USERS_AT_ONCE = 20, 4, 4
+USERS, TURNS, USERS_AT_ONCE = 20, 6, 4
 
 
 @dataclass
@@ -81,13 +81,13 @@ def touch_pool(contender: Contender, pool_tokens: int) -> None:
 class FirstTokens:
     def __init__(self, length: int, prompts: int, token_bytes: int) -> None:
         self._token_bytes = token_bytes
-        self._prompts = [prompt((length, number), length) for number in range(prompts)]
+        self.prompts = [prompt((length, number), length) for number in range(prompts)]
         self._length = length
         self._first: dict[int, list[int]] = {}
         self.samples: Samples = defaultdict(list)
 
     def _time(self, kind: str, contender: Contender, number: int) -> float:
-        reply = stream(contender, self._prompts[number])
+        reply = stream(contender, self.prompts[number])
         wanted = 0 if kind.startswith("miss") else self._length // 256 * 256
         where = f"{contender.name}'s {kind} at {self._length} tokens"
         measure.require(reply.reused == wanted, f"{where} reused {reply.reused}, not {wanted}")
@@ -97,9 +97,9 @@ class FirstTokens:
         return reply.arrivals[0] * 1000
 
     def misses_and_memory_hits(self, contenders: Sequence[Contender]) -> None:
-        for number, contender in turns(contenders, len(self._prompts)):
+        for number, contender in turns(contenders, len(self.prompts)):
             self._time("miss", contender, number)
-        last = len(self._prompts) - 1
+        last = len(self.prompts) - 1
         for _, contender in turns(contenders, HIT_ROUNDS):
             pool = self._time("pool hit", contender, last)
             if contender.has_ram:
@@ -113,16 +113,16 @@ class FirstTokens:
         self.samples["RAM hit less pool hit", "one memcpy"] = [s * 1000 for s in copies]
 
     def disk_hits(self, restarted: Sequence[Contender]) -> None:
-        for number, contender in turns(restarted, len(self._prompts), pause=3):
+        for number, contender in turns(restarted, len(self.prompts), pause=3):
             self._time("disk hit", contender, number)
 
     def misses_on_full_tiers(self, contenders: Sequence[Contender]) -> None:
         """Ours takes its memory as copies arrive, and the peers at their start. Now all have."""
-        count = len(self._prompts)
-        self._prompts += [prompt((self._length, "full", n), self._length) for n in range(count)]
+        count = len(self.prompts)
+        self.prompts += [prompt((self._length, "full", n), self._length) for n in range(count)]
         for number, contender in turns(contenders, count):
             self._time("miss, RAM full", contender, count + number)
-        del self._prompts[count:]
+        del self.prompts[count:]
 
 
 def decoding(contenders: Sequence[Contender], rounds: int) -> Samples:
@@ -137,18 +137,16 @@ def decoding(contenders: Sequence[Contender], rounds: int) -> Samples:
     return samples
 
 
-def stalls(contenders: Sequence[Contender], length: int, rounds: int) -> Samples:
+def stalls(contenders: Sequence[Contender], tokens: list[int], rounds: int) -> Samples:
     """The longest gap in one user's decoding, while another's long prompt loads from RAM."""
     samples: Samples = defaultdict(list)
-    tokens = prompt((length, "stall"), length)
-    for _, contender in turns(contenders, 1):
-        stream(contender, tokens)
     for number, contender in turns(contenders, rounds):
         contender.server.reset_pool()
         with ThreadPoolExecutor() as threads:
-            talking = threads.submit(stream, contender, prompt(("talk", number), 20), 60)
-            time.sleep(0.15)
-            measure.require(stream(contender, tokens).reused, f"{contender.name} missed")
+            talking = threads.submit(stream, contender, prompt(("talk", number), 20), 100)
+            time.sleep(0.1)
+            loaded = stream(contender, tokens).reused >= len(tokens) // 256 * 256
+            measure.require(loaded, f"{contender.name} missed")
             arrivals = talking.result().arrivals
         gaps = map(float.__sub__, arrivals[1:], arrivals)
         samples["longest gap in decoding beside a load, ms", contender.name].append(
