@@ -4,7 +4,8 @@ import argparse
 import os
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,7 @@ from .disk import add_folder_option, scratch_host
 LAYOUT = Layout("0" * 32, "1" * 32, "a model", (PAGE,))
 RUN_BLOCKS = 16  # As for blocks of 2 MiB.
 PROMPT_BLOCKS = 256
+SAMPLES = 200
 
 
 def new_keys(count: int) -> list[bytes]:
@@ -30,8 +32,8 @@ def new_keys(count: int) -> list[bytes]:
 
 
 def write_sparse_runs(cache_dir: Path, blocks: int) -> list[bytes]:
-    """Real headers; the blocks are holes, which indexing never reads. Returns some keys."""
-    folder, sample = Folder(cache_dir), []
+    """Real headers; the blocks are holes, which indexing never reads. Returns their keys."""
+    folder, written = Folder(cache_dir), []
     for _ in range(blocks // RUN_BLOCKS):
         keys, path = new_keys(RUN_BLOCKS), cache_dir / SUBFOLDER / "v1" / folder.next_name()
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,10 +42,10 @@ def write_sparse_runs(cache_dir: Path, blocks: int) -> list[bytes]:
                 encode_header(Header(LAYOUT, b"", tuple(keys), bytes(8 * RUN_BLOCKS)))
             )
             file.truncate(size + RUN_BLOCKS * PAGE)
-        sample += keys[: PROMPT_BLOCKS - len(sample)]
+        written += keys
     folder.close()
     measure.drop_page_cache(cache_dir)
-    return sample
+    return written
 
 
 def attach(host: Host) -> Link:
@@ -58,53 +60,77 @@ def own_bytes(keeper: psutil.Process) -> int:
     return int(memory.rss - memory.shared)
 
 
-def micros(link: Link, requests: Iterator[p.Lookup]) -> str:
-    """For each block, with the round trip. The second call waits out the first's upkeep."""
-    times = [measure.timed(lambda r=r: link.call(r, p.Found)) for r in requests]
+def prompts_of(keys: list[bytes]) -> list[list[bytes]]:
+    starts = range(0, len(keys) - PROMPT_BLOCKS + 1, PROMPT_BLOCKS)
+    return [keys[start : start + PROMPT_BLOCKS] for start in starts]
+
+
+def micros(work: Callable[[list[bytes]], object], prompts: list[list[bytes]]) -> str:
+    """For each block, with the round trip. Each call waits out the upkeep of the one before."""
+    times = [measure.timed(partial(work, keys)) for keys in prompts[:: len(prompts) // SAMPLES]]
     return f"{statistics.median(times) / PROMPT_BLOCKS * 1e6:.2f}"
 
 
+def look_up(link: Link, tier: p.Tier, keys: list[bytes]) -> None:
+    found = link.call(p.Lookup(keys, False), p.Found).tiers
+    measure.require(found.count(tier) == len(keys), f"a prompt isn't all in {tier.name}")
+
+
 def store(link: Link, keys: list[bytes]) -> None:
-    lease, answer = link.ask(p.Reserve(keys, True, 0, 0, b""))
+    lease, answer = link.ask(p.Reserve(keys, False, 0, 0, b""))
     measure.require(isinstance(answer.result(), p.Granted), "a store was refused")
-    link.tell(p.Used(keys, True, 0, 0, True))
+    link.tell(p.Used(keys, False, 0, 0, True))
     link.call(p.Release(lease, True), p.Done)
 
 
 def ram_row(host: Host, blocks: int) -> list[str]:
+    """After one whole turnover, by when the tables have grown to their lasting size."""
     keeper = host.start_keeper(PENDRA_KV_RAM=f"{blocks * PAGE}B", PENDRA_KV_CACHE="memory")
     link, empty = attach(host), own_bytes(keeper)
-    prompts = [new_keys(PROMPT_BLOCKS) for _ in range(blocks // PROMPT_BLOCKS)]
-    for keys in prompts:
-        store(link, keys)
+    for _ in range(2):
+        for keys in (prompts := prompts_of(new_keys(blocks))):
+            store(link, keys)
     size = (own_bytes(keeper) - empty) / blocks
-    lookups = micros(link, (p.Lookup(keys, True) for keys in prompts[:: len(prompts) // 200]))
-    fresh = [new_keys(PROMPT_BLOCKS) for _ in range(200)]
-    stores = [measure.timed(lambda keys=keys: store(link, keys)) for keys in fresh]
-    measure.require(host.status().evictions["ram"]["full"] > 50_000, "nothing was evicted")
+    lookups = micros(partial(look_up, link, p.Tier.RAM), prompts[SAMPLES // 2 :])
+    evictions = micros(partial(store, link), prompts_of(new_keys(SAMPLES * PROMPT_BLOCKS)))
+    measure.require(host.status().evictions["ram"]["full"] > blocks, "too little was evicted")
     link.close()
-    host.shut_down()
-    evictions = f"{statistics.median(stores) / PROMPT_BLOCKS * 1e6:.2f}"
     return [f"{blocks:,} in RAM", f"{size:.0f}", lookups, evictions, "", ""]
 
 
-def disk_row(host: Host, blocks: int) -> list[str]:
+def evict_from_disk(host: Host, keeper: psutil.Process) -> str:
+    """The time of the keeper's own thread, for each block. Other threads delete the files."""
+
+    def busy_ns() -> int:
+        return int(Path(f"/proc/{keeper.pid}/schedstat").read_text().split()[0])
+
+    held, before = host.status().tiers["disk"].held_bytes, busy_ns()
+    host.home.write_setting("disk_cap", f"{held - SAMPLES * PROMPT_BLOCKS * PAGE}B")
+    while not (evicted := host.status().evictions["disk"].get("full")):
+        time.sleep(0.2)
+    return f"{(busy_ns() - before) / evicted / 1000:.2f}"
+
+
+def disk_row(host: Host, blocks: int, in_ram_too: bool = False) -> list[str]:
     empty = own_bytes(host.start_keeper())
     host.shut_down()
-    sample, began = write_sparse_runs(host.cache_dir, blocks), time.perf_counter()
-    keeper = host.start_keeper(indexed=False, PENDRA_KV_RAM="off")
+    prompts, began = prompts_of(write_sparse_runs(host.cache_dir, blocks)), time.perf_counter()
+    keeper = host.start_keeper(indexed=False, PENDRA_KV_RAM=f"{blocks * PAGE}B")
     link = attach(host)
-    link.call(p.Lookup(sample, False), p.Found)
+    link.call(p.Lookup(prompts[0], False), p.Found)
     serving = time.perf_counter() - began
     while not host.status().indexed:
         time.sleep(0.1)
-    indexed, size = time.perf_counter() - began, (own_bytes(keeper) - empty) / blocks
-    found = link.call(p.Lookup(sample, False), p.Found).tiers
-    measure.require(set(found) == {p.Tier.DISK}, "the files weren't indexed")
-    lookups = micros(link, (p.Lookup(sample, False) for _ in range(200)))
+    indexed = time.perf_counter() - began
+    for keys in prompts if in_ram_too else ():
+        store(link, keys)
+    size = (own_bytes(keeper) - empty) / blocks
+    lookups = micros(partial(look_up, link, p.Tier.RAM if in_ram_too else p.Tier.DISK), prompts)
     link.close()
-    host.shut_down()
-    return [f"{blocks:,} on disk", f"{size:.0f}", lookups, "", f"{serving:.1f}", f"{indexed:.1f}"]
+    if in_ram_too:
+        return [f"{blocks:,} in both", f"{size:.0f}", lookups, "", "", ""]
+    times = evict_from_disk(host, keeper), f"{serving:.1f}", f"{indexed:.1f}"
+    return [f"{blocks:,} on disk", f"{size:.0f}", lookups, *times]
 
 
 def main() -> None:
@@ -112,9 +138,9 @@ def main() -> None:
     parser.add_argument("--blocks", type=measure.positive, nargs="+", default=[10**5, 10**6])
     add_folder_option(parser)
     options = parser.parse_args()
-    headings = ["bytes a block", "lookup, us a block", "evict and store, us", "serving, s"]
+    headings = ["bytes a block", "lookup, us a block", "evict (RAM: and store), us", "serving, s"]
     rows = [["blocks", *headings, "indexed, s"]]
-    for row in (ram_row, disk_row):
+    for row in (ram_row, disk_row, partial(disk_row, in_ram_too=True)):
         for blocks in options.blocks:
             with scratch_host(options.folder) as host:
                 rows.append(row(host, blocks))

@@ -160,6 +160,8 @@ class Leases:
             self.short_of_room = True
             return None
         if absent:
+            if lease.uses_disk and (disk := self._saver.disk):
+                keys = disk.shared_keys(shelf.layout.namespace, keys)
             salts = {key: salt_of(key) for key in keys if key not in shelf.copies}
             self._ram.lease(self._ram.add(shelf, salts))
             present = [shelf.copies[key] for key in keys]

@@ -104,6 +104,12 @@ class DiskTier:
     def runs_of(self, namespace: str) -> dict[bytes, Run]:
         return self._index.get(namespace) or {}
 
+    def shared_keys(self, namespace: str, keys: list[bytes]) -> list[bytes]:
+        """The same keys, as the objects that this index holds, so that none is kept twice."""
+        runs = set(filter(None, map(self.runs_of(namespace).get, keys)))
+        own = {key: key for run in runs for key in run.header.keys}
+        return list(map(own.get, keys, keys))
+
     def add(self, run: Run) -> None:
         index = self._index.setdefault(run.header.layout.namespace, {})
         index.update(dict.fromkeys(run.header.keys, run))

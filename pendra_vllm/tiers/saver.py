@@ -43,7 +43,7 @@ class Saver:
     def __init__(self, ram: RamTier, clock: Callable[[], float], jobs: Jobs, tally: Tally) -> None:
         self.disk: DiskTier | None = None
         self.budget = WriteBudget()
-        self.pending_blocks = 0
+        self._pending: set[Copy] = set()
         self._backlog = 0
         self._gathering: dict[int, PendingRun] = {}
         self._queue: list[PendingRun] = []
@@ -57,6 +57,10 @@ class Saver:
         self._jobs = jobs
         self._tally = tally
 
+    @property
+    def pending_blocks(self) -> int:
+        return len(self._pending)
+
     def offer(self, copies: Iterable[Copy], chain: int, position: int, reused: bool) -> None:
         """Takes those that may be saved, are whole, and aren't on the disk."""
         if (disk := self.disk) is None or not disk.limit:
@@ -64,7 +68,7 @@ class Saver:
         run_bytes = min(MAX_RUN_BYTES, disk.limit // 8, self._ram.capacity // 2)
         for offset, copy in enumerate(copies):
             shelf = copy.shelf
-            if not copy.savable or copy.missing or copy.queued or copy.dropped:
+            if not copy.savable or copy.missing or copy.dropped or copy in self._pending:
                 continue
             if copy.key in disk.runs_of(shelf.layout.namespace):
                 continue
@@ -73,10 +77,10 @@ class Saver:
                 self._close(chain)
                 run = PendingRun(shelf, chain, position + offset, reused, self._clock())
                 self._gathering[chain] = run
-            copy.queued, copy.lapsed = True, False
+            copy.lapsed = False
             self._ram.lease([copy])
             run.copies.append(copy)
-            self.pending_blocks += 1
+            self._pending.add(copy)
             self._backlog += shelf.block_bytes
             if len(run.copies) >= min(run_bytes // shelf.block_bytes, MAX_RUN_BLOCKS):
                 self._close(chain)
@@ -165,9 +169,7 @@ class Saver:
 
     def _retire(self, run: PendingRun, keep: int = 0) -> None:
         run.copies, done = run.copies[:keep], run.copies[keep:]
-        for copy in done:
-            copy.queued = False
-        self.pending_blocks -= len(done)
+        self._pending.difference_update(done)
         self._backlog -= len(done) * run.shelf.block_bytes
         self._ram.release(done)
         if run.chain in self._finished and not self._has_pending(run.chain):

@@ -23,7 +23,6 @@ class Copy(msgspec.Struct, eq=False, gc=False):
     leases: int = 0
     public: bool = False  # A request with no private marker has used it.
     savable: bool = False
-    queued: bool = False  # For the disk.
     lapsed: bool = False  # Its disk copy expired, and only real work saves it again.
     batch: "Batch[Copy] | None" = None  # Its place in the order of use.
 
