@@ -65,6 +65,8 @@ class Link:
         self._lock = threading.Lock()
         self._heard_at = time.monotonic()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._unsent = 0  # Frames that the writing thread has yet to finish.
+        self._sending = threading.Lock()
         self._threads = [
             threading.Thread(target=target, name="pendra-link", daemon=True)
             for target in (self._read, self._write)
@@ -88,15 +90,25 @@ class Link:
             if not self._awaited:
                 self._heard_at = time.monotonic()
             self._awaited[id] = answer
-        self._outbox.put(p.encode_frame(id, message))
+        self._send(p.encode_frame(id, message))
         return id, answer
 
     def tell(self, message: p.Request) -> None:
-        if self._outbox.qsize() > MAX_UNSENT_MESSAGES:
+        if self._unsent > MAX_UNSENT_MESSAGES:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RD)  # Gives the link up.
         elif not self.lost.is_set():
-            self._outbox.put(p.encode_frame(0, message))
+            self._send(p.encode_frame(0, message))
+
+    def _send(self, frame: bytes) -> None:
+        """Waking the writing thread takes longer than the keeper does, so it gets only the rest."""
+        with self._sending:
+            if not self._unsent:
+                with contextlib.suppress(OSError):
+                    frame = frame[self._socket.send(frame, socket.MSG_DONTWAIT) :]
+            if frame:
+                self._unsent += 1
+                self._outbox.put(frame)
 
     def call(self, message: p.Request, expected: type[p.M], timeout: float = 5.0) -> p.M:
         """Waits for the answer."""
@@ -116,17 +128,15 @@ class Link:
             self._socket.shutdown(socket.SHUT_RDWR)
         for thread in self._threads:
             thread.join()
-        self._socket.close()
+        with self._sending:
+            self._socket.close()
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
             while (frame := self._outbox.get()) is not None:
-                frames = [frame]
-                while not self._outbox.empty() and (frame := self._outbox.get()) is not None:
-                    frames.append(frame)
-                self._socket.sendall(b"".join(frames))
-                if frame is None:
-                    return
+                self._socket.sendall(frame)
+                with self._sending:
+                    self._unsent -= 1
 
     def _read(self) -> None:
         frames = p.FrameReader(p.REPLIES)

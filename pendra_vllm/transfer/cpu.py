@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -16,19 +16,18 @@ MIN_BYTES_PER_THREAD = 8 << 20
 
 # Compiled at start by llvmlite, which comes with vLLM, so the wheel stays pure Python.
 # memcpy bypasses the CPU's caches only for pieces far larger than ours; without that, every
-# line is read before it is overwritten, at nearly twice the cost.
+# line is read before it is overwritten, at nearly twice the cost. Threads share the cursor.
 _KERNEL = """
 declare ptr @memcpy(ptr, ptr, i64)
 
-define void @copy_batch(ptr %targets, ptr %sources, ptr %sizes, i64 %count) {
+define void @copy_batch(ptr %targets, ptr %sources, ptr %sizes, ptr %cursor, i64 %count) {
 start:
   br label %next
 next:
-  %i = phi i64 [0, %start], [%after, %plain], [%after, %line]
+  %i = atomicrmw add ptr %cursor, i64 1 monotonic
   %more = icmp ult i64 %i, %count
   br i1 %more, label %piece, label %end
 piece:
-  %after = add i64 %i, 1
   %target_at = getelementptr ptr, ptr %targets, i64 %i
   %source_at = getelementptr ptr, ptr %sources, i64 %i
   %size_at = getelementptr i64, ptr %sizes, i64 %i
@@ -64,7 +63,7 @@ end:
 
 
 @cache
-def _compile() -> tuple[Callable[[int, int, int, int], None], object]:
+def _compile() -> tuple[Callable[..., None], object]:
     """The function, and the owner of its code."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -73,7 +72,7 @@ def _compile() -> tuple[Callable[[int, int, int, int], None], object]:
     )
     code = llvm.create_mcjit_compiler(llvm.parse_assembly(_KERNEL), machine)
     code.finalize_object()
-    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64)
     return signature(code.get_function_address("copy_batch")), code
 
 
@@ -83,26 +82,27 @@ class CpuBatch:
     dst_ptrs: Addresses
     sizes: Addresses
 
-    def copy(self, first: int, last: int) -> None:
-        arrays = (self.dst_ptrs, self.src_ptrs, self.sizes)
-        targets, sources, sizes = (array.ctypes.data + 8 * first for array in arrays)
-        _compile()[0](targets, sources, sizes, last - first)
+    def copy(self, cursor: Addresses, count: int) -> None:
+        arrays = (self.dst_ptrs, self.src_ptrs, self.sizes, cursor)
+        _compile()[0](*(array.ctypes.data for array in arrays), count)
 
 
 class CpuStream:
-    def __init__(self, pool: ThreadPoolExecutor, threads: int) -> None:
-        self._pool = pool
-        self._threads = threads
+    def __init__(self, engine: "CpuEngine") -> None:
+        self._engine = engine
         self._parts: list[Future[None]] = []
 
     def submit(self, batch: CpuBatch, num_ops: int) -> None:
-        self._parts = []
-        if num_ops:
-            ends = batch.sizes[:num_ops].cumsum()
-            parts = min(max(int(ends[-1]) // MIN_BYTES_PER_THREAD, 1), self._threads)
-            cuts = ends.searchsorted(ends[-1] * np.arange(parts + 1) // parts, "right").tolist()
-            for first, last in zip([0, *cuts[1:-1]], cuts[1:], strict=True):
-                self._parts.append(self._pool.submit(batch.copy, first, last))
+        engine, self._parts = self._engine, []
+        if not num_ops:
+            return
+        copy = partial(batch.copy, np.zeros(1, np.int64), num_ops)
+        threads = min(int(batch.sizes[:num_ops].sum()) // MIN_BYTES_PER_THREAD, engine.threads)
+        others = max(threads, 1) - engine.caller_copies
+        self._parts = [engine.pool.submit(copy) for _ in range(others)]
+        if engine.caller_copies:
+            copy()
+            self._parts = [part for part in self._parts if not part.cancel()]
 
     def done(self) -> bool:
         return all(part.done() for part in self._parts)
@@ -122,12 +122,13 @@ class CpuStream:
 
 
 class CpuEngine:
-    def __init__(self, threads: int) -> None:
-        self._pool = ThreadPoolExecutor(threads, "pendra-copy")
-        self._threads = threads
+    def __init__(self, threads: int, caller_copies: bool) -> None:
+        self.pool = ThreadPoolExecutor(threads, "pendra-copy")
+        self.threads = threads
+        self.caller_copies = caller_copies
 
     def new_stream(self) -> CpuStream:
-        return CpuStream(self._pool, self._threads)
+        return CpuStream(self)
 
     def new_batch(self, num_ops: int) -> CpuBatch:
         return CpuBatch(*np.empty((3, num_ops), np.int64))
@@ -137,8 +138,11 @@ class CpuRuntime:
     def __init__(self) -> None:
         _compile()
         threads = min(len(os.sched_getaffinity(0)), 8)
-        # A load is waited for. A store isn't, so it leaves the model its cores.
-        self._engines = {False: CpuEngine(threads), True: CpuEngine(max(threads // 4, 1))}
+        # A load has a thread that waits for it. A store doesn't, and leaves the model its cores.
+        self._engines = {
+            False: CpuEngine(threads, caller_copies=True),
+            True: CpuEngine(max(threads // 4, 1), caller_copies=False),
+        }
 
     def create_copy_engine(
         self, *, device_to_cpu: bool, host_memory_is_pinned: bool, page_sizes: Sequence[int]
