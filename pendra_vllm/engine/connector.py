@@ -115,10 +115,18 @@ class PendraConnector(Hooks, OffloadingConnector):
         if step.seats:
             worker.attach(*step.seats[self._vllm_config.parallel_config.rank])
         worker.engine_is_idle = step.idle
-        for job_id, job in step.store_jobs.items():
-            worker.expect_store(job_id, job.dst_spec)
+        for job_id in step.store_jobs.keys() & (step.jobs_to_flush or ()):
+            worker.expect_store(job_id, step.store_jobs[job_id].dst_spec)
         super().handle_preemptions(step)
         worker.start_stores()
+
+    def wait_for_save(self) -> None:
+        """After the forward pass, which the keeper's search for room would otherwise slow down."""
+        step = self._connector_metadata
+        assert isinstance(step, Step)
+        for job_id, job in step.store_jobs.items():
+            self._worker.expect_store(job_id, job.dst_spec)
+        super().wait_for_save()
 
     # In the scheduler.
 
@@ -190,6 +198,8 @@ class PendraConnector(Hooks, OffloadingConnector):
             tenant.report()
         step = Step(**vars(super().build_connector_meta(scheduler_output)))
         step.idle = not scheduler_output.total_num_scheduled_tokens
+        # Then vLLM starts loads before the forward pass, not after it, which saves them a step.
+        scheduler_output.has_sync_kv_loads |= bool(step.load_jobs)
         if not self._seated and tenant.identity is not None:
             step.seats, self._seated = tenant.identity.seats, True
         return step

@@ -221,12 +221,15 @@ class Engine:
             worker = self._workers[rank]  # It gets the GPU model runner's calls, in their order.
             metadata = pickle.loads(pickle.dumps(step.kv_connector_metadata))
             worker.handle_preemptions(metadata)
+            worker.bind_connector_metadata(metadata)
+            if step.has_sync_kv_loads:
+                worker.start_load_kv(None)
+            self._forward(step, rank)
+            if not step.has_sync_kv_loads:
+                worker.start_load_kv(None)
+            worker.wait_for_save()
             if metadata.store_jobs:  # So that the keeper hears the ranks in this order too.
                 worker._worker.client.link.call(p.GetStatus(), p.Status)
-            worker.bind_connector_metadata(metadata)
-            self._forward(step, rank)
-            worker.start_load_kv(None)
-            worker.wait_for_save()
             results = worker.get_transfer_results(step.finished_req_ids)
             transfers = KVConnectorOutput(
                 finished_recving=results.finished_recving,
