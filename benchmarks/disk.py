@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import mmap
 import os
 import shutil
@@ -17,6 +18,8 @@ from typing import Any
 
 import numpy as np
 import psutil
+import torch
+from xxhash import xxh3_64_digest
 
 from pendra_vllm.engine.jobs import LoadOrder, StoreOrder
 from pendra_vllm.engine.loads import DISK_STEP_BYTES, STEPS_AHEAD, Loads
@@ -39,17 +42,18 @@ from .measure import BLOCK_BYTES, BLOCK_TOKENS, LAYERS, PAGE_BYTES, require
 
 LAYOUT = Layout("benchmark", "benchmark", "wide", (BLOCK_BYTES,))
 READERS = min(STEPS_AHEAD, THREADS["read"])
+BARE = "no Pendra: raw, xxh3 and a memcpy"
 
 
 class Prompt:
     """Blocks of noise, scattered over a pool in host memory."""
 
     def __init__(self, count: int) -> None:
-        random = np.random.default_rng(0)
         self.size = count * BLOCK_BYTES
-        self.pool = random.integers(0, 2**63, (LAYERS, count, PAGE_BYTES // 8))
+        # Torch's memory is aligned to cache lines, as vLLM's pool therefore is. Numpy's isn't.
+        self.pool = torch.randint(2**62, (LAYERS, count, PAGE_BYTES // 8)).numpy()
         self.keys = self.new_keys()
-        self._order = random.permutation(count)
+        self._order = np.random.default_rng(0).permutation(count)
 
     def new_keys(self) -> list[bytes]:
         return [os.urandom(KEY_BYTES) for _ in range(self.pool.shape[1])]
@@ -147,13 +151,13 @@ class RawIo:
 
         list(self._threads.map(work, self._buffers))
 
-    def read(self, files: dict[Path, int]) -> None:
+    def read(self, files: dict[Path, int], call: Callable[..., int] = os.preadv) -> None:
         requests = [
             (path, offset, min(self._request_bytes, size - offset))
             for path, size in files.items()
             for offset in range(size % BLOCK_BYTES, size, self._request_bytes)  # Past the header.
         ]
-        self._run(os.preadv, os.O_RDONLY, requests)
+        self._run(call, os.O_RDONLY, requests)
 
     def write(self, folder: Path, size: int) -> None:
         step = self._request_bytes
@@ -212,8 +216,7 @@ class Benchmark:
 
     def read(self, ram: str, to_pool: bool) -> None:
         prompt = self._prompt
-        files = {path: size for path, (size, _) in self._host.files().items()}
-        raw = partial(self._reader.read, files)
+        raw = partial(self._reader.read, self._files())
         raw()  # So that a drive with a cache of its own favours neither side.
         with self._new_keeper(Copier if to_pool else NoCopy, ram) as (keeper, worker):
             if ram == "off":
@@ -229,6 +232,25 @@ class Benchmark:
             require(from_drive >= prompt.size, "not all of the load came from a drive")
         if to_pool:
             require((prompt.pool.sum(axis=2) == self._digests).all(), "the bytes changed")
+
+    def read_bare(self) -> None:
+        """The same three passes over memory with none of our code between them, as a bound."""
+
+        def read_check_and_copy(fd: int, buffers: list[memoryview], offset: int) -> int:
+            size = os.preadv(fd, buffers, offset)
+            xxh3_64_digest(buffers[0])
+            np.copyto(next(targets)[:size], np.frombuffer(buffers[0], np.uint8))
+            return size
+
+        steps = -(-self._prompt.size // DISK_STEP_BYTES)
+        targets = itertools.cycle(np.ones((steps, DISK_STEP_BYTES), np.uint8))
+        raw = partial(self._reader.read, self._files())
+        bare = self._results.setdefault(BARE, measure.Comparison(self._prompt.size))
+        bare.run(partial(raw, read_check_and_copy), raw)
+        self._keeper_seconds[BARE].append(0)
+
+    def _files(self) -> dict[Path, int]:
+        return {path: size for path, (size, _) in self._host.files().items()}
 
     def rows(self) -> Iterator[list[str]]:
         yield ["", "Pendra, GB/s", "raw, GB/s", "ratio", "keeper's CPU, s/GiB"]
@@ -259,6 +281,7 @@ def main() -> None:
             for ram in ("auto", "off"):
                 for to_pool in (False, True):
                     benchmark.read(ram, to_pool)
+            benchmark.read_bare()
     measure.print_table(*benchmark.rows())
     print(
         f"\nMedian (least-most) of {options.rounds} interleaved rounds. Read target: 80% or more."

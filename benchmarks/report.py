@@ -38,7 +38,9 @@ def _ratio(starts: Sequence[Samples], row: str, name: str) -> str:
 
 
 def _markdown(heading: list[str], lines: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(line)} |\n" for line in (heading, ["---"] * len(heading), *lines))
+    return "".join(
+        f"| {' | '.join(line)} |\n" for line in (heading, ["---"] * len(heading), *lines)
+    )
 
 
 def table(starts: Sequence[Samples]) -> str:

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from tests.support.models import CHAT_MODEL, model
 from . import measure, report, workloads
 from .contenders import CONTENDERS, Contender
 from .disk import add_folder_option
-from .workloads import FirstTokens, Samples
+from .workloads import FILLING_ROUNDS, FirstTokens, Samples
 
 # Just past a multiple of 256, which is LMCache's chunk.
 SHORT, LONG = 2050, 7940
@@ -38,6 +38,13 @@ def _start(contenders: Sequence[Contender]) -> None:
         list(threads.map(lambda contender: contender.start(), reversed(contenders)))
     for contender in contenders:
         workloads.warm_up(contender)
+
+
+def _fill(contenders: Sequence[Contender]) -> None:
+    """As in a server that has run for a while."""
+    for contender in contenders:
+        tokens = contender.ram_bytes // WIDE_TOKEN_BYTES if contender.has_ram else POOL_TOKENS
+        workloads.fill(contender, tokens)
 
 
 class Run:
@@ -64,66 +71,51 @@ class Run:
             _start(contenders)
             yield contenders
 
-    def _first_tokens(
-        self,
-        contenders: list[Contender],
-        parts: dict[str, FirstTokens],
-        between: Callable[[], None],
-        touched_tokens: int = 0,
+    def _disk_hits(
+        self, contenders: list[Contender], parts: list[FirstTokens], touched_tokens: int = 0
     ) -> None:
-        for name, part in parts.items():
-            print(f"Timing {name}", flush=True)
-            part.misses_and_memory_hits(contenders)
-        between()
         for contender in contenders:
             contender.rest()
             contender.stop()
         if restarted := [contender for contender in contenders if contender.has_disk]:
             _start(restarted)
             for contender in restarted:
-                workloads.touch_pool(contender, touched_tokens)
+                workloads.fill(contender, touched_tokens)  # A CPU's pool gets pages at first use.
                 contender.rest()
                 measure.drop_page_cache(contender.saved)
-            for part in parts.values():
+            for part in parts:
                 part.disk_hits(restarted)
-        for name, part in parts.items():
-            self.samples |= {
-                (f"{name}: {kind}, ms", who): v for (kind, who), v in part.samples.items()
-            }
+        for part in parts:
+            self.samples |= part.samples
 
     def wide(self) -> None:
-        def others() -> None:
-            print("Timing decoding, and misses on full tiers", flush=True)
-            longest = list(parts.values())[-1].prompts[-1]
-            self.samples |= workloads.stalls([c for c in contenders if c.has_ram], longest, rounds)
+        rounds, long_rounds = self.options.rounds, self.options.long_rounds
+        flags = ["--max-model-len", "8192", *_pool(POOL_TOKENS)]
+        parts = [FirstTokens("wide", SHORT, rounds, WIDE_TOKEN_BYTES)]
+        if long_rounds:
+            parts.append(FirstTokens("wide", LONG, long_rounds, WIDE_TOKEN_BYTES))
+        with self._serving(model("wide"), flags) as contenders:
+            # Ours takes its memory as copies arrive, and the peers at their start.
+            parts[0].misses_while_filling(contenders)
+            self.samples |= workloads.decoding(contenders, FILLING_ROUNDS, ", RAM filling")
+            _fill(contenders)
             self.samples |= workloads.decoding(contenders, rounds)
-            if self.options.long_rounds >= 2:  # Which fill them.
-                next(iter(parts.values())).misses_on_full_tiers(contenders)
-
-        rounds = self.options.rounds
-        parts = {f"wide, {SHORT:,} tokens": FirstTokens(SHORT, rounds, WIDE_TOKEN_BYTES)}
-        if self.options.long_rounds:
-            parts[f"wide, {LONG:,} tokens"] = FirstTokens(
-                LONG, self.options.long_rounds, WIDE_TOKEN_BYTES
-            )
-        with self._serving(
-            model("wide"), ["--max-model-len", "8192", *_pool(POOL_TOKENS)]
-        ) as contenders:
-            self._first_tokens(contenders, parts, others, POOL_TOKENS)
+            for part in parts:
+                part.misses_and_memory_hits(contenders)
+            with_ram = [contender for contender in contenders if contender.has_ram]
+            self.samples |= workloads.stalls(with_ram, parts[-1].prompts[-1], rounds)
+            self._disk_hits(contenders, parts, POOL_TOKENS)
 
     def smol(self) -> None:
-        parts = {
-            f"SmolLM2, {SHORT:,} tokens": FirstTokens(
-                SHORT, self.options.long_rounds or 1, SMOL_TOKEN_BYTES
-            )
-        }
+        part = FirstTokens("SmolLM2", SHORT, self.options.long_rounds or 1, SMOL_TOKEN_BYTES)
         with self._serving(CHAT_MODEL, []) as contenders:
-            self._first_tokens(contenders, parts, lambda: None)
+            part.misses_and_memory_hits(contenders, "miss, RAM filling")
+            self._disk_hits(contenders, [part])
 
     def chat(self) -> None:
         flags = ["--max-model-len", "2048", *_pool(CHAT_POOL_TOKENS)]
         with self._serving(model("wide"), flags, ram_gib=2) as contenders:
-            print("Timing the chat", flush=True)
+            _fill(contenders)
             self.samples |= workloads.chat(contenders, CHAT_POOL_TOKENS)
 
 

@@ -16,7 +16,7 @@ from . import measure
 from .contenders import Contender
 
 Samples = dict[tuple[str, str], list[float]]  # By what was measured, and whose it is.
-HIT_ROUNDS = 11
+HIT_ROUNDS, FILLING_ROUNDS = 11, 3
 STREAMS, STREAM_TOKENS = 16, 64
 USERS, TURNS, USERS_AT_ONCE = 20, 6, 4
 
@@ -72,34 +72,37 @@ def warm_up(contender: Contender) -> None:
     stream(contender, tokens, 2)
 
 
-def touch_pool(contender: Contender, pool_tokens: int) -> None:
-    """A CPU's pool gets its pages at their first use, which would be timed as part of a load."""
-    for number in range(pool_tokens // 256):
-        stream(contender, prompt(("touch", number), 256))
+def fill(contender: Contender, tokens: int) -> None:
+    for number in range(tokens // 256):
+        stream(contender, prompt(("fill", number, time.time()), 256))
 
 
 class FirstTokens:
-    def __init__(self, length: int, prompts: int, token_bytes: int) -> None:
-        self._token_bytes = token_bytes
+    def __init__(self, model: str, length: int, prompts: int, token_bytes: int) -> None:
         self.prompts = [prompt((length, number), length) for number in range(prompts)]
-        self._length = length
-        self._first: dict[int, list[int]] = {}
         self.samples: Samples = defaultdict(list)
+        self._name = f"{model}, {length:,}"
+        self._length = length
+        self._token_bytes = token_bytes
+        self._first: dict[tuple[int, ...], list[int]] = {}
 
-    def _time(self, kind: str, contender: Contender, number: int) -> float:
-        reply = stream(contender, self.prompts[number])
+    def _samples_of(self, kind: str, who: str) -> list[float]:
+        return self.samples[f"{self._name}: {kind}, ms", who]
+
+    def _time(self, kind: str, contender: Contender, tokens: list[int]) -> float:
+        reply = stream(contender, tokens)
         wanted = 0 if kind.startswith("miss") else self._length // 256 * 256
         where = f"{contender.name}'s {kind} at {self._length} tokens"
         measure.require(reply.reused == wanted, f"{where} reused {reply.reused}, not {wanted}")
-        agrees = self._first.setdefault(number, reply.tokens) == reply.tokens
+        agrees = self._first.setdefault(tuple(tokens), reply.tokens) == reply.tokens
         measure.require(agrees, f"{where} gave another token")
-        self.samples[kind, contender.name].append(reply.arrivals[0] * 1000)
+        self._samples_of(kind, contender.name).append(reply.arrivals[0] * 1000)
         return reply.arrivals[0] * 1000
 
-    def misses_and_memory_hits(self, contenders: Sequence[Contender]) -> None:
+    def misses_and_memory_hits(self, contenders: Sequence[Contender], miss: str = "miss") -> None:
         for number, contender in turns(contenders, len(self.prompts)):
-            self._time("miss", contender, number)
-        last = len(self.prompts) - 1
+            self._time(miss, contender, self.prompts[number])
+        last = self.prompts[-1]
         for _, contender in turns(contenders, HIT_ROUNDS):
             pool = self._time("pool hit", contender, last)
             if contender.has_ram:
@@ -107,33 +110,29 @@ class FirstTokens:
                 contender.rest()
                 ram = self._time("RAM hit", contender, last)
                 # Identical servers differ, and each one's own pool hit takes that out.
-                self.samples["RAM hit less pool hit", contender.name].append(ram - pool)
+                self._samples_of("RAM hit less pool hit", contender.name).append(ram - pool)
         source, target = np.ones((2, self._length // 256 * 256 * self._token_bytes), np.uint8)
         copies = (measure.timed(partial(np.copyto, target, source)) for _ in range(HIT_ROUNDS))
-        self.samples["RAM hit less pool hit", "one memcpy"] = [s * 1000 for s in copies]
+        self._samples_of("RAM hit less pool hit", "one memcpy").extend(s * 1000 for s in copies)
 
     def disk_hits(self, restarted: Sequence[Contender]) -> None:
         for number, contender in turns(restarted, len(self.prompts), pause=3):
-            self._time("disk hit", contender, number)
+            self._time("disk hit", contender, self.prompts[number])
 
-    def misses_on_full_tiers(self, contenders: Sequence[Contender]) -> None:
-        """Ours takes its memory as copies arrive, and the peers at their start. Now all have."""
-        count = len(self.prompts)
-        self.prompts += [prompt((self._length, "full", n), self._length) for n in range(count)]
-        for number, contender in turns(contenders, count):
-            self._time("miss, RAM full", contender, count + number)
-        del self.prompts[count:]
+    def misses_while_filling(self, contenders: Sequence[Contender]) -> None:
+        for number, contender in turns(contenders, FILLING_ROUNDS):
+            self._time("miss, RAM filling", contender, prompt(("filling", number), self._length))
 
 
-def decoding(contenders: Sequence[Contender], rounds: int) -> Samples:
+def decoding(contenders: Sequence[Contender], rounds: int, case: str = "") -> Samples:
     samples: Samples = defaultdict(list)
     for number, contender in turns(contenders, rounds):
-        prompts = [prompt(("stream", number, index), 20) for index in range(STREAMS)]
+        prompts = [prompt(("stream", case, number, index), 20) for index in range(STREAMS)]
         with ThreadPoolExecutor(STREAMS) as threads:
             began = time.perf_counter()
             list(threads.map(partial(stream, contender, new_tokens=STREAM_TOKENS), prompts))
             rate = STREAMS * STREAM_TOKENS / (time.perf_counter() - began)
-        samples[f"tokens/s at {STREAMS} streams", contender.name].append(rate)
+        samples[f"tokens/s at {STREAMS} streams{case}", contender.name].append(rate)
     return samples
 
 
