@@ -12,9 +12,12 @@ $(BIN)/uv:
 	python3 -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv==$(UV_VERSION)
 
-# The rig lets the official vLLM, a CUDA build, run where there is no GPU.
-$(VENV)/.ready: pyproject.toml $(wildcard $(RIG)/vllm_cpu_rig/*.*) | $(BIN)/uv
+$(VENV)/.installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --group dev --editable .
+	touch $@
+
+# The rig lets the official vLLM, a CUDA build, run where there is no GPU.
+$(VENV)/.ready: $(VENV)/.installed $(wildcard $(RIG)/vllm_cpu_rig/*.*)
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.device_count())' || { \
 	  $(BIN)/uv pip install --python $(BIN)/python --reinstall-package vllm-cpu-rig ./$(RIG) && \
 	  $(BIN)/python -m vllm_cpu_rig.build; }
@@ -33,7 +36,7 @@ test-all: models
 	$(BIN)/uv pip install --python $(BIN)/python --group slow-tests
 	$(BIN)/python -m pytest
 
-lint: setup
+lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

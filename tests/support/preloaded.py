@@ -3,6 +3,7 @@
 Each line on standard input asks for one server; its pid goes to standard output.
 """
 
+import gc
 import importlib
 import json
 import multiprocessing
@@ -43,8 +44,11 @@ def main():
 
     # The CPU platform insists on spawning the engine core, which would import everything again.
     system_utils.get_mp_context = lambda: multiprocessing.get_context("fork")
+    gc.disable()
     for name in PRELOAD.split():
         importlib.import_module(name)
+    gc.freeze()  # Or each of a start's collections walks, and so copies, all that was imported.
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         if not (pid := os.fork()):
