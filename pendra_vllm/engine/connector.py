@@ -49,6 +49,7 @@ from .worker import PendraWorker
 @dataclass
 class Step(OffloadingConnectorMetadata):
     idle: bool = False
+    crowded: bool = False  # The next step may overwrite blocks that this one offers.
     seats: dict[int, tuple[Layout, int]] = field(default_factory=dict)  # Sent once.
 
 
@@ -115,18 +116,19 @@ class PendraConnector(Hooks, OffloadingConnector):
         if step.seats:
             worker.attach(*step.seats[self._vllm_config.parallel_config.rank])
         worker.engine_is_idle = step.idle
-        for job_id in step.store_jobs.keys() & (step.jobs_to_flush or ()):
-            worker.expect_store(job_id, step.store_jobs[job_id].dst_spec)
+        for job_id, job in step.store_jobs.items():
+            if step.crowded or job_id in (step.jobs_to_flush or ()):
+                worker.expect_store(job_id, job.dst_spec)
         super().handle_preemptions(step)
         worker.start_stores()
 
     def wait_for_save(self) -> None:
-        """After the forward pass, which the keeper's search for room would otherwise slow down."""
+        """Stores that can wait ask for slots only now, so as not to slow the forward pass."""
         step = self._connector_metadata
         assert isinstance(step, Step)
-        for job_id, job in step.store_jobs.items():
+        for job_id, job in () if step.crowded else step.store_jobs.items():
             self._worker.expect_store(job_id, job.dst_spec)
-        super().wait_for_save()
+        super().wait_for_save()  # type: ignore[no-untyped-call]
 
     # In the scheduler.
 
@@ -198,6 +200,7 @@ class PendraConnector(Hooks, OffloadingConnector):
             tenant.report()
         step = Step(**vars(super().build_connector_meta(scheduler_output)))
         step.idle = not scheduler_output.total_num_scheduled_tokens
+        step.crowded = tenant.pool is not None and tenant.pool.get_usage() > 0.5
         # Then vLLM starts loads before the forward pass, not after it, which saves them a step.
         scheduler_output.has_sync_kv_loads |= bool(step.load_jobs)
         if not self._seated and tenant.identity is not None:

@@ -1,4 +1,4 @@
-"""Stores, driven from the model thread. Slots are asked for a step before the copy is due."""
+"""Stores, driven from the model thread. Slots are asked for before the copy is due."""
 
 import ctypes
 import time
@@ -17,7 +17,7 @@ from ..transfer.plan import DeviceBlocks, Pieces, join
 from .jobs import StoreOrder
 
 STEP_BYTES = 32 * MIB  # So that a store larger than the RAM tier can stream through it.
-# Only for blocks that are overwritten in the very step that offers them.
+# From the asking, for blocks that are about to be overwritten.
 FENCE_PATIENCE_SECONDS = 0.02
 PINNING_PATIENCE_SECONDS = 1.0
 

@@ -72,6 +72,8 @@ class Leases:
             self._count_skipped(lease, "late")
             del self.waiting[lease]
             peer.reply(id, Refused("it was called off"))
+        elif lease.filling and not filled and lease.shard == 0:
+            self._tally.skipped_stores["ram"]["late"] += len(lease.filling)
         self._end(lease, filled)
 
     def disconnect(self, peer: Peer) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import random
+import threading
 from unittest.mock import patch
 
 import pytest
@@ -228,3 +229,48 @@ def test_a_request_long_in_the_queue_keeps_its_turn_while_its_answer_is_renewed(
             assert any(tracked.tiers.values())
         finally:
             keeper.resume()
+
+
+def in_flight_at_each_forward(engine, count):
+    """Collects `count(worker)` as each forward pass begins."""
+    seen, forward = [], engine._forward
+    engine._forward = lambda *a: (seen.append(count(engine._workers[0]._worker)), forward(*a))
+    return seen
+
+
+def test_a_load_begins_before_the_forward_pass_of_its_step(host, start):
+    with start(**CASES["LBHNC"]) as engine:
+        engine.run(prompt("early"))
+        engine.wipe(b"a")
+        tracked = engine.add(prompt("early"))
+        seen = in_flight_at_each_forward(engine, lambda worker: len(worker._loads._running))
+        eventually(lambda: engine._step() or tracked.loaded)
+        assert seen[-1] == 1
+
+
+@pytest.mark.parametrize(("usage", "asked_ahead"), [(0.2, 0), (0.8, 1)])
+def test_a_store_asks_for_slots_ahead_only_in_a_crowded_pool(host, start, usage, asked_ahead):
+    with start(**CASES["LBHNC"]) as engine:
+        engine._connector.tenant.pool.get_usage = lambda: usage
+        tracked = engine.add(prompt("ahead"))
+        seen = in_flight_at_each_forward(engine, lambda worker: len(worker._stores._jobs))
+        eventually(lambda: engine._step() or tracked.stores)
+        assert seen[-1] == asked_ahead
+        engine.run(prompt("another"))
+        engine.wipe(b"a")
+        assert engine.run(prompt("ahead")) == {"ram": HIT}
+
+
+def test_a_load_that_waits_too_long_for_its_turn_is_computed(host, start, monkeypatch):
+    monkeypatch.setattr("pendra_vllm.engine.loads.QUEUE_SECONDS", 0.1)
+    monkeypatch.setattr("pendra_vllm.engine.loads.LOADS_AT_ONCE", 1)
+    with start(**CASES["LBHNC"]) as engine:
+        engine.run(prompt("waits"))
+        engine.wipe(b"a")
+        engine._workers[0]._worker._loads._lanes[0].submit((turn := threading.Event()).wait)
+        try:
+            assert engine.run(prompt("waits")) == {}
+        finally:
+            turn.set()
+        engine.wipe(b"a")
+        assert engine.run(prompt("waits")) == {"ram": HIT}

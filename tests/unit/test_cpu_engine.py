@@ -51,3 +51,16 @@ def test_any_sizes_and_alignments(runtime, pieces, bytes_per_thread, store):
     assert stream.done()
     assert np.array_equal(target, expected)
     assert np.array_equal(SOURCE, source)
+
+
+def test_a_copy_whose_thread_cannot_start_never_lands_later():
+    engine, target = cpu.CpuEngine(1, caller_copies=False), np.zeros(SPACE, np.uint8)
+    batch, stream = engine.new_batch(1), engine.new_stream()
+    batch.src_ptrs[0], batch.dst_ptrs[0] = SOURCE.ctypes.data, target.ctypes.data
+    batch.sizes[0] = SPACE
+    no_thread = mock.patch("threading.Thread.start", side_effect=RuntimeError)
+    with no_thread, pytest.raises(RuntimeError):
+        stream.submit(batch, 1)
+    stream.abort()
+    engine.pool.submit(int).result()  # Its thread takes the older job first.
+    assert not target.any()
