@@ -81,12 +81,12 @@ class OwnRam(Contender):
 
 
 class OwnRamSync(OwnRam):
-    """Loads within the step: quicker alone, but it holds up every other request meanwhile."""
+    """Its quickest: it stores no generated tokens, and loads within the step, as others wait."""
 
-    name = "vLLM RAM, sync loads"
+    name = "vLLM RAM, sync"
 
     def extra(self) -> dict[str, object]:
-        return super().extra() | {"sync_load_budget_bytes": 2**30}
+        return super().extra() | {"sync_load_budget_bytes": 2**30, "offload_prompt_only": True}
 
 
 class OwnDisk(OwnRam):

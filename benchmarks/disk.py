@@ -32,7 +32,7 @@ from pendra_vllm.rules.keys import KEY_BYTES, Layout
 from pendra_vllm.rules.units import GIB, MIB
 from pendra_vllm.tiers.runfile import MAX_RUN_BYTES
 from pendra_vllm.transfer.copier import Copier, Transfer
-from pendra_vllm.transfer.cpu import CpuRuntime
+from pendra_vllm.transfer.cpu import CpuBatch, CpuRuntime
 from pendra_vllm.transfer.mappings import Mappings
 from pendra_vllm.transfer.plan import DeviceBlocks, Pieces
 from tests.support.host import Host
@@ -42,7 +42,7 @@ from .measure import BLOCK_BYTES, BLOCK_TOKENS, LAYERS, PAGE_BYTES, require
 
 LAYOUT = Layout("benchmark", "benchmark", "wide", (BLOCK_BYTES,))
 READERS = min(STEPS_AHEAD, THREADS["read"])
-BARE = "no Pendra: raw, xxh3 and a memcpy"
+BARE = "no keeper: raw, xxh3 and our copy"
 
 
 class Prompt:
@@ -234,16 +234,18 @@ class Benchmark:
             require((prompt.pool.sum(axis=2) == self._digests).all(), "the bytes changed")
 
     def read_bare(self) -> None:
-        """The same three passes over memory with none of our code between them, as a bound."""
+        """The same three passes over memory with no keeper or leases between them, as a bound."""
 
         def read_check_and_copy(fd: int, buffers: list[memoryview], offset: int) -> int:
             size = os.preadv(fd, buffers, offset)
             xxh3_64_digest(buffers[0])
-            np.copyto(next(targets)[:size], np.frombuffer(buffers[0], np.uint8))
+            source = np.frombuffer(buffers[0], np.uint8)
+            piece = np.array([[source.ctypes.data], [next(targets).data_ptr()], [size]])
+            CpuBatch(*piece).copy(np.zeros(1, np.int64), 1)
             return size
 
         steps = -(-self._prompt.size // DISK_STEP_BYTES)
-        targets = itertools.cycle(np.ones((steps, DISK_STEP_BYTES), np.uint8))
+        targets = itertools.cycle(torch.ones((steps, DISK_STEP_BYTES), dtype=torch.uint8))
         raw = partial(self._reader.read, self._files())
         bare = self._results.setdefault(BARE, measure.Comparison(self._prompt.size))
         bare.run(partial(raw, read_check_and_copy), raw)

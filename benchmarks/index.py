@@ -76,10 +76,10 @@ def look_up(link: Link, tier: p.Tier, keys: list[bytes]) -> None:
     measure.require(found.count(tier) == len(keys), f"a prompt isn't all in {tier.name}")
 
 
-def store(link: Link, keys: list[bytes]) -> None:
-    lease, answer = link.ask(p.Reserve(keys, False, 0, 0, b""))
+def store(link: Link, keys: list[bytes], private: bool = False) -> None:
+    lease, answer = link.ask(p.Reserve(keys, private, 0, 0, b""))
     measure.require(isinstance(answer.result(), p.Granted), "a store was refused")
-    link.tell(p.Used(keys, False, 0, 0, True))
+    link.tell(p.Used(keys, private, 0, 0, True))
     link.call(p.Release(lease, True), p.Done)
 
 
@@ -122,8 +122,12 @@ def disk_row(host: Host, blocks: int, in_ram_too: bool = False) -> list[str]:
     while not host.status().indexed:
         time.sleep(0.1)
     indexed = time.perf_counter() - began
-    for keys in prompts if in_ram_too else ():
-        store(link, keys)
+    if in_ram_too:
+        for keys in prompts_of(new_keys(blocks)):  # A turnover first, as in the RAM row.
+            store(link, keys, private=True)
+        for keys in prompts:
+            store(link, keys)
+        prompts = prompts[SAMPLES // 2 :]
     size = (own_bytes(keeper) - empty) / blocks
     lookups = micros(partial(look_up, link, p.Tier.RAM if in_ram_too else p.Tier.DISK), prompts)
     link.close()

@@ -20,10 +20,13 @@ PAGE_BYTES = 512 * KIB
 BLOCK_BYTES = LAYERS * PAGE_BYTES
 
 
-def pool_blocks(address: int, pool_size: int, blocks: Addresses) -> DeviceBlocks:
+def pool_blocks(
+    address: int, pool_size: int, blocks: Addresses, page_bytes: int = PAGE_BYTES
+) -> DeviceBlocks:
     """In a pool of `pool_size` blocks, laid out as (layers, blocks, page)."""
-    pages = np.arange(LAYERS) * pool_size + blocks[:, None]
-    return DeviceBlocks([(address + pages * PAGE_BYTES, np.full(LAYERS, PAGE_BYTES))])
+    layers = BLOCK_BYTES // page_bytes
+    pages = np.arange(layers) * pool_size + blocks[:, None]
+    return DeviceBlocks([(address + pages * page_bytes, np.full(layers, page_bytes))])
 
 
 def positive(text: str) -> int:

@@ -12,6 +12,8 @@ from . import measure
 from .workloads import Samples
 
 OURS = "Pendra"
+UNPLOTTED = ("pool hit", "no load", "reused")
+ON_A_CPU = "With no GPU, vLLM's own offloading copies through the CPU rig's memmove."
 
 
 def _figure(value: float) -> str:
@@ -59,12 +61,16 @@ def table(starts: Sequence[Samples]) -> str:
         f"Medians (quartiles), over {len(starts)} starts of each server:\n\n"
         f"{_markdown(['', 'n', OURS, *peers], figures)}\n"
         f"{OURS}'s median as a ratio to each, in the middle start (least-most):\n\n"
-        f"{_markdown(['', *peers], ratios)}"
+        f"{_markdown(['', *peers], ratios)}\n{ON_A_CPU}\n"
     )
 
 
 def plot(samples: Samples, path: Path) -> None:
-    rows = [row for row in dict.fromkeys(row for row, _ in samples) if "pool hit" not in row]
+    rows = [
+        row
+        for row in dict.fromkeys(row for row, _ in samples)
+        if not any(map(row.count, UNPLOTTED))
+    ]
     columns = min(len(rows), 3)
     figure = Figure((4.6 * columns, 2 * -(-len(rows) // columns)), layout="constrained")
     for place, row in enumerate(rows, 1):
@@ -76,6 +82,7 @@ def plot(samples: Samples, path: Path) -> None:
         axes.set_title(row, fontsize=10, loc="left")
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel(f"Medians and quartiles. {ON_A_CPU}", fontsize=10)
     figure.savefig(path, dpi=90)
 
 

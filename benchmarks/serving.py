@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pendra_vllm.rules.units import KIB
 from tests.support.models import CHAT_MODEL, model
+from tests.support.server import prompt
 
 from . import measure, report, workloads
 from .contenders import CONTENDERS, Contender
@@ -73,7 +74,8 @@ class Run:
 
     def _disk_hits(
         self, contenders: list[Contender], parts: list[FirstTokens], touched_tokens: int = 0
-    ) -> None:
+    ) -> list[Contender]:
+        """Returns those that it restarted."""
         for contender in contenders:
             contender.rest()
             contender.stop()
@@ -87,6 +89,7 @@ class Run:
                 part.disk_hits(restarted)
         for part in parts:
             self.samples |= part.samples
+        return restarted
 
     def wide(self) -> None:
         rounds, long_rounds = self.options.rounds, self.options.long_rounds
@@ -97,19 +100,27 @@ class Run:
         with self._serving(model("wide"), flags) as contenders:
             # Ours takes its memory as copies arrive, and the peers at their start.
             parts[0].misses_while_filling(contenders)
-            self.samples |= workloads.decoding(contenders, FILLING_ROUNDS, ", RAM filling")
+            self.samples |= workloads.decoding(contenders, FILLING_ROUNDS, "wide, RAM filling")
             _fill(contenders)
-            self.samples |= workloads.decoding(contenders, rounds)
+            self.samples |= workloads.decoding(contenders, 2 * rounds, "wide")
             for part in parts:
                 part.misses_and_memory_hits(contenders)
             with_ram = [contender for contender in contenders if contender.has_ram]
-            self.samples |= workloads.stalls(with_ram, parts[-1].prompts[-1], rounds)
-            self._disk_hits(contenders, parts, POOL_TOKENS)
+            self.samples |= workloads.stalls(contenders, None, "no", FILLING_ROUNDS)
+            self.samples |= workloads.stalls(with_ram, parts[-1].prompts[-1], "RAM", rounds)
+            saved = prompt("stall", len(parts[-1].prompts[-1]))
+            for contender in (contender for contender in contenders if contender.has_disk):
+                workloads.stream(contender, saved)
+            restarted = self._disk_hits(contenders, parts, POOL_TOKENS)
+            self.samples |= workloads.stalls(restarted, saved, "disk", 1)
 
     def smol(self) -> None:
         part = FirstTokens("SmolLM2", SHORT, self.options.long_rounds or 1, SMOL_TOKEN_BYTES)
         with self._serving(CHAT_MODEL, []) as contenders:
             part.misses_and_memory_hits(contenders, "miss, RAM filling")
+            self.samples |= workloads.decoding(
+                contenders, len(part.prompts), "SmolLM2, RAM filling"
+            )
             self._disk_hits(contenders, [part])
 
     def chat(self) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import ctypes
+import itertools
 import mmap
 import os
 from functools import partial
@@ -10,14 +11,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from pendra_vllm.rules.units import MIB
+from pendra_vllm.rules.units import KIB, MIB
 from pendra_vllm.transfer.copier import Copier
 from pendra_vllm.transfer.device import Runtime
 from pendra_vllm.transfer.mappings import Mappings
 from tests.support.torch_runtime import runtime_for
 
 from . import measure
-from .measure import BLOCK_BYTES, BLOCK_TOKENS, LAYERS, PAGE_BYTES, require
+from .measure import BLOCK_BYTES, BLOCK_TOKENS, PAGE_BYTES, require
 
 SEGMENT_SLOTS = 64 * MIB // BLOCK_BYTES  # The smallest segments, so the most to plan.
 
@@ -25,13 +26,14 @@ SEGMENT_SLOTS = 64 * MIB // BLOCK_BYTES  # The smallest segments, so the most to
 class Rig:
     """One prompt: scattered over a pool of twice its size, and side by side in segments."""
 
-    def __init__(self, runtime: Runtime, device: str, count: int) -> None:
+    def __init__(self, runtime: Runtime, device: str, count: int, page: int) -> None:
+        layers = BLOCK_BYTES // page
         self.size = count * BLOCK_BYTES
         self._on_gpu = device == "cuda"
-        self._pool = torch.zeros((LAYERS, 2 * count, PAGE_BYTES), dtype=torch.uint8, device=device)
+        self._pool = torch.zeros((layers, 2 * count, page), dtype=torch.uint8, device=device)
         self._blocks = np.random.default_rng(0).permutation(2 * count)[:count]
         self._plain = torch.zeros(self.size, dtype=torch.uint8, pin_memory=self._on_gpu)
-        self._copier = Copier(runtime, [PAGE_BYTES] * LAYERS)
+        self._copier = Copier(runtime, [page] * layers)
         self._mappings = Mappings(runtime)
         self._segments = [slot // SEGMENT_SLOTS for slot in range(count)]
         self._indexes = [slot % SEGMENT_SLOTS for slot in range(count)]
@@ -46,7 +48,8 @@ class Rig:
         self._mappings.close()
 
     def copy(self, to_host: bool) -> None:
-        blocks = measure.pool_blocks(self._pool.data_ptr(), self._pool.shape[1], self._blocks)
+        _, pool_size, page = self._pool.shape
+        blocks = measure.pool_blocks(self._pool.data_ptr(), pool_size, self._blocks, page)
         hold = self._mappings.hold(self._segments, self._indexes)
         assert hold is not None
         require(hold.pinned or not self._on_gpu, "the segments couldn't be pinned")
@@ -88,15 +91,16 @@ def main() -> None:
     else:
         print("No GPU. Raw is one memcpy, in one thread; the engine may use several.")
     print(f"Copy engine: {type(runtime).__module__}.{type(runtime).__name__}. {measure.machine()}.")
-    rows = [["copy", "tokens", "MiB", "Pendra, GB/s", "raw, GB/s", "ratio"]]
-    for tokens in options.tokens:
-        with contextlib.closing(Rig(runtime, device, tokens // BLOCK_TOKENS)) as rig:
+    rows = [["copy", "tokens", "MiB", "pieces, KiB", "Pendra, GB/s", "raw, GB/s", "ratio"]]
+    for tokens, page in itertools.product(options.tokens, (64 * KIB, PAGE_BYTES)):
+        with contextlib.closing(Rig(runtime, device, tokens // BLOCK_TOKENS, page)) as rig:
             rig.check_round_trip()
             for name, to_host in (("RAM to pool", False), ("pool to RAM", True)):
                 comparison = measure.Comparison(rig.size)
                 for _ in range(options.rounds):
                     comparison.run(partial(rig.copy, to_host), partial(rig.copy_raw, to_host))
-                rows.append([name, f"{tokens:,}", f"{rig.size // MIB}", *comparison.cells()])
+                sizes = f"{tokens:,}", f"{rig.size // MIB}", f"{page // KIB}"
+                rows.append([name, *sizes, *comparison.cells()])
     measure.print_table(*rows)
     print(f"\nMedian (least-most) of {options.rounds} interleaved rounds. Target: 90% or more.")
 

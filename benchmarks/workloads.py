@@ -17,7 +17,8 @@ from .contenders import Contender
 
 Samples = dict[tuple[str, str], list[float]]  # By what was measured, and whose it is.
 HIT_ROUNDS, FILLING_ROUNDS = 11, 3
-STREAMS, STREAM_TOKENS = 16, 64
+STREAMS, STREAM_TOKENS, TALK_TOKENS = 16, 64, 200
+DISK_PAUSE = 3.0  # Seconds, in which ours readies memory for the next load.
 USERS, TURNS, USERS_AT_ONCE = 20, 6, 4
 
 
@@ -116,7 +117,7 @@ class FirstTokens:
         self._samples_of("RAM hit less pool hit", "one memcpy").extend(s * 1000 for s in copies)
 
     def disk_hits(self, restarted: Sequence[Contender]) -> None:
-        for number, contender in turns(restarted, len(self.prompts), pause=3):
+        for number, contender in turns(restarted, len(self.prompts), pause=DISK_PAUSE):
             self._time("disk hit", contender, self.prompts[number])
 
     def misses_while_filling(self, contenders: Sequence[Contender]) -> None:
@@ -124,7 +125,7 @@ class FirstTokens:
             self._time("miss, RAM filling", contender, prompt(("filling", number), self._length))
 
 
-def decoding(contenders: Sequence[Contender], rounds: int, case: str = "") -> Samples:
+def decoding(contenders: Sequence[Contender], rounds: int, case: str) -> Samples:
     samples: Samples = defaultdict(list)
     for number, contender in turns(contenders, rounds):
         prompts = [prompt(("stream", case, number, index), 20) for index in range(STREAMS)]
@@ -132,25 +133,26 @@ def decoding(contenders: Sequence[Contender], rounds: int, case: str = "") -> Sa
             began = time.perf_counter()
             list(threads.map(partial(stream, contender, new_tokens=STREAM_TOKENS), prompts))
             rate = STREAMS * STREAM_TOKENS / (time.perf_counter() - began)
-        samples[f"tokens/s at {STREAMS} streams{case}", contender.name].append(rate)
+        samples[f"{case}: tokens/s at {STREAMS} streams", contender.name].append(rate)
     return samples
 
 
-def stalls(contenders: Sequence[Contender], tokens: list[int], rounds: int) -> Samples:
-    """The longest gap in one user's decoding, while another's long prompt loads from RAM."""
+def stalls(
+    contenders: Sequence[Contender], tokens: list[int] | None, source: str, rounds: int
+) -> Samples:
+    """The longest gap in one user's decoding, while another's long prompt loads."""
     samples: Samples = defaultdict(list)
-    for number, contender in turns(contenders, rounds):
+    for number, contender in turns(contenders, rounds, pause=DISK_PAUSE * (source == "disk")):
         contender.server.reset_pool()
         with ThreadPoolExecutor() as threads:
-            talking = threads.submit(stream, contender, prompt(("talk", number), 20), 100)
+            talking = threads.submit(stream, contender, prompt(("talk", number), 20), TALK_TOKENS)
             time.sleep(0.1)
-            loaded = stream(contender, tokens).reused >= len(tokens) // 256 * 256
-            measure.require(loaded, f"{contender.name} missed")
-            arrivals = talking.result().arrivals
-        gaps = map(float.__sub__, arrivals[1:], arrivals)
-        samples["longest gap in decoding beside a load, ms", contender.name].append(
-            max(gaps) * 1000
-        )
+            if tokens:
+                loaded = stream(contender, tokens).reused >= len(tokens) // 256 * 256
+                measure.require(loaded, f"{contender.name} missed")
+                measure.require(not talking.done(), f"{contender.name}'s load outlasted the talk")
+            gap = np.diff(talking.result().arrivals).max() * 1000
+        samples[f"longest gap in decoding, {source} load, ms", contender.name].append(float(gap))
     return samples
 
 
@@ -167,6 +169,8 @@ def chat(contenders: Sequence[Contender], pool_tokens: int) -> Samples:
             seconds = time.perf_counter() - began
         if turn:
             samples["chat, turns/s", contender.name].append(USERS / seconds)
+            reused = sum(reply.reused for reply in replies) / sum(map(len, prompts))
+            samples["chat, tokens reused, %", contender.name].append(100 * reused)
             samples["chat, first token, ms", contender.name] += [
                 r.arrivals[0] * 1000 for r in replies
             ]
