@@ -118,7 +118,8 @@ class LmCache(Contender):
         self.saved.mkdir(exist_ok=True)
         env = {"LMCACHE_TRACK_USAGE": "false", "PYTHONPATH": str(Path(__file__).parent / "lmcache")}
         disk = {"type": "fs_native", "base_path": str(self.saved), "use_odirect": True}
-        size = self.ram_bytes >> 30
+        # It loads from disk only into free RAM, of which it keeps a fifth: too little at 1 GiB.
+        size = self.ram_bytes >> 30 if self._process is None else 3
         words = (
             f"server --host 127.0.0.1 --port {port} --http-host 127.0.0.1 --http-port {http_port} "
             f"--disable-observability --l1-size-gb {size} --l1-init-size-gb {size} "

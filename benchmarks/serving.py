@@ -8,19 +8,16 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pendra_vllm.rules.units import KIB
 from tests.support.models import CHAT_MODEL, model
 from tests.support.server import prompt
 
 from . import measure, report, workloads
 from .contenders import CONTENDERS, Contender
 from .disk import add_folder_option
-from .workloads import FILLING_ROUNDS, FirstTokens, Samples
+from .workloads import FILLING_ROUNDS, TOKEN_BYTES, FirstTokens, Samples
 
 # Just past a multiple of 256, which is LMCache's chunk.
 SHORT, LONG = 2050, 7940
-WIDE_TOKEN_BYTES = 64 * KIB
-SMOL_TOKEN_BYTES = 45 * KIB
 POOL_TOKENS, CHAT_POOL_TOKENS = 9216, 3200
 # As many as fit in 24 GiB.
 TOGETHER = ["pendra", "none", "ram", "ram-sync", "fs", "lmcache"]
@@ -30,7 +27,7 @@ STEADY_MALLOC = ("mmap_max=0", f"trim_threshold={2**34}", "hugetlb=1")
 
 
 def _pool(tokens: int) -> list[str]:
-    return ["--kv-cache-memory-bytes", str(tokens * WIDE_TOKEN_BYTES)]
+    return ["--kv-cache-memory-bytes", str(tokens * TOKEN_BYTES["wide"])]
 
 
 def _start(contenders: Sequence[Contender]) -> None:
@@ -44,7 +41,7 @@ def _start(contenders: Sequence[Contender]) -> None:
 def _fill(contenders: Sequence[Contender]) -> None:
     """As in a server that has run for a while."""
     for contender in contenders:
-        tokens = contender.ram_bytes // WIDE_TOKEN_BYTES if contender.has_ram else POOL_TOKENS
+        tokens = contender.ram_bytes // TOKEN_BYTES["wide"] if contender.has_ram else POOL_TOKENS
         workloads.fill(contender, tokens)
 
 
@@ -87,16 +84,14 @@ class Run:
                 measure.drop_page_cache(contender.saved)
             for part in parts:
                 part.disk_hits(restarted)
-        for part in parts:
-            self.samples |= part.samples
         return restarted
 
     def wide(self) -> None:
         rounds, long_rounds = self.options.rounds, self.options.long_rounds
         flags = ["--max-model-len", "8192", *_pool(POOL_TOKENS)]
-        parts = [FirstTokens("wide", SHORT, rounds, WIDE_TOKEN_BYTES)]
+        parts = [FirstTokens(self.samples, "wide", SHORT, rounds)]
         if long_rounds:
-            parts.append(FirstTokens("wide", LONG, long_rounds, WIDE_TOKEN_BYTES))
+            parts.append(FirstTokens(self.samples, "wide", LONG, long_rounds))
         with self._serving(model("wide"), flags) as contenders:
             # Ours takes its memory as copies arrive, and the peers at their start.
             parts[0].misses_while_filling(contenders)
@@ -106,8 +101,8 @@ class Run:
             for part in parts:
                 part.misses_and_memory_hits(contenders)
             with_ram = [contender for contender in contenders if contender.has_ram]
-            self.samples |= workloads.stalls(contenders, None, "no", FILLING_ROUNDS)
-            self.samples |= workloads.stalls(with_ram, parts[-1].prompts[-1], "RAM", rounds)
+            self.samples |= workloads.stalls(contenders, None, "no", 1)
+            self.samples |= workloads.stalls(with_ram, parts[-1].prompts[-1], "RAM", 3)
             saved = prompt("stall", len(parts[-1].prompts[-1]))
             for contender in (contender for contender in contenders if contender.has_disk):
                 workloads.stream(contender, saved)
@@ -115,12 +110,10 @@ class Run:
             self.samples |= workloads.stalls(restarted, saved, "disk", 1)
 
     def smol(self) -> None:
-        part = FirstTokens("SmolLM2", SHORT, self.options.long_rounds or 1, SMOL_TOKEN_BYTES)
+        part = FirstTokens(self.samples, "SmolLM2", SHORT, self.options.long_rounds or 1)
         with self._serving(CHAT_MODEL, []) as contenders:
             part.misses_and_memory_hits(contenders, "miss, RAM filling")
-            self.samples |= workloads.decoding(
-                contenders, len(part.prompts), "SmolLM2, RAM filling"
-            )
+            self.samples |= workloads.decoding(contenders, 1, "SmolLM2, RAM filling")
             self._disk_hits(contenders, [part])
 
     def chat(self) -> None:
@@ -131,7 +124,7 @@ class Run:
 
 
 def main() -> None:
-    parts = ["wide", "smol", "chat"]
+    parts = ["wide", "chat", "smol"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=TOGETHER)
@@ -146,8 +139,11 @@ def main() -> None:
     for _ in range(options.starts):
         starts.append((run := Run(options)).samples)
         for part in options.parts:
-            getattr(run, part)()
-            report.write(starts, options.out)
+            try:
+                getattr(run, part)()
+            finally:
+                if run.samples:
+                    report.write(starts, options.out)
         options.only = [*options.only[1:], options.only[0]]  # None always starts, or goes, first.
     print(f"\n{report.table(starts)}\n{measure.machine()}. Also in {options.out}.")
 

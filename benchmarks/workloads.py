@@ -10,16 +10,18 @@ from functools import partial
 
 import numpy as np
 
+from pendra_vllm.rules.units import KIB
 from tests.support.server import prompt
 
 from . import measure
 from .contenders import Contender
 
 Samples = dict[tuple[str, str], list[float]]  # By what was measured, and whose it is.
+TOKEN_BYTES = {"wide": 64 * KIB, "SmolLM2": 45 * KIB}
 HIT_ROUNDS, FILLING_ROUNDS = 11, 3
-STREAMS, STREAM_TOKENS, TALK_TOKENS = 16, 64, 200
+STREAMS, STREAM_TOKENS, TALK_TOKENS = 16, 64, 150
 DISK_PAUSE = 3.0  # Seconds, in which ours readies memory for the next load.
-USERS, TURNS, USERS_AT_ONCE = 20, 6, 4
+USERS, TURNS, USERS_AT_ONCE = 20, 5, 4
 
 
 @dataclass
@@ -79,16 +81,16 @@ def fill(contender: Contender, tokens: int) -> None:
 
 
 class FirstTokens:
-    def __init__(self, model: str, length: int, prompts: int, token_bytes: int) -> None:
+    def __init__(self, samples: Samples, model: str, length: int, prompts: int) -> None:
         self.prompts = [prompt((length, number), length) for number in range(prompts)]
-        self.samples: Samples = defaultdict(list)
+        self._samples = samples
         self._name = f"{model}, {length:,}"
         self._length = length
-        self._token_bytes = token_bytes
+        self._token_bytes = TOKEN_BYTES[model]
         self._first: dict[tuple[int, ...], list[int]] = {}
 
     def _samples_of(self, kind: str, who: str) -> list[float]:
-        return self.samples[f"{self._name}: {kind}, ms", who]
+        return self._samples.setdefault((f"{self._name}: {kind}, ms", who), [])
 
     def _time(self, kind: str, contender: Contender, tokens: list[int]) -> float:
         reply = stream(contender, tokens)
