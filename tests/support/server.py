@@ -38,6 +38,7 @@ FLAGS = (
 PENDRA = ("--kv-connector", "pendra")
 TOLERANCE = 1e-3
 _ordering = threading.Lock()
+_ports = itertools.count(random.randrange(10_000, 28_000))
 _log_numbers = itertools.count(1)
 
 
@@ -47,9 +48,11 @@ def prompt(seed, length=1030):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Never the same twice, and below those that Linux deals to clients, which could take it."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := next(_ports)))
+            return port
 
 
 @dataclass
