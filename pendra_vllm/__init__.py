@@ -1,4 +1,4 @@
 """Keeps vLLM's KV cache in pinned host RAM and on NVMe."""
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 SUPPORTED_VLLM = "0.36"  # Its offloading interfaces change in most releases.
