@@ -141,11 +141,11 @@ class CpuEngine:
 class CpuRuntime:
     def __init__(self) -> None:
         _compile()
-        threads = min(len(os.sched_getaffinity(0)), 8)
-        # A load has a thread that waits for it. A store doesn't, and leaves the model its cores.
+        cores = min(len(os.sched_getaffinity(0)), 16)
+        # The model keeps cores for other users. A load is waited for, so it gets more than a store.
         self._engines = {
-            False: CpuEngine(threads, caller_copies=True),
-            True: CpuEngine(max(threads // 4, 1), caller_copies=False),
+            False: CpuEngine(max(cores // 2, 1), caller_copies=True),
+            True: CpuEngine(max(cores // 8, 1), caller_copies=False),
         }
 
     def create_copy_engine(

@@ -19,7 +19,7 @@ misalignments = st.sampled_from([0, 0, 0, 1, 8, 16, 32, 63])
 
 @pytest.fixture(scope="module")
 def runtime():
-    with mock.patch.object(os, "sched_getaffinity", return_value=range(8)):
+    with mock.patch.object(os, "sched_getaffinity", return_value=range(16)):
         return cpu.CpuRuntime()
 
 
