@@ -61,6 +61,11 @@ class Pendra(Contender):
         self.host.home.write_setting("ram", f"{self.ram_bytes}B")
         self._serve(PENDRA, engines=1)
 
+    def rest(self) -> None:
+        super().rest()
+        limit = self.host.status().tiers["ram"].limit_bytes
+        measure.require(limit == self.ram_bytes, "memory is short, so Pendra gave RAM back")
+
 
 class OwnRam(Contender):
     name = "vLLM RAM"

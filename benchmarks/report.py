@@ -35,7 +35,7 @@ def _median(values: list[float]) -> str:
 def _ratio(starts: Sequence[Samples], row: str, name: str) -> str:
     """Taken within each start, so that drift cancels."""
     pairs = ((s[row, OURS], s[row, name]) for s in starts if {(row, OURS), (row, name)} <= s.keys())
-    ratios = [np.median(ours) / np.median(theirs) for ours, theirs in pairs]
+    ratios = [np.median(ours) / np.median(theirs) for ours, theirs in pairs if any(theirs)]
     return measure.spread(ratios, ".2f") if ratios else "-"
 
 

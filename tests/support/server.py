@@ -94,7 +94,9 @@ class Server:
         self.engines = engines if connector else 0
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+        # vLLM closes a connection after 5 idle seconds, and a request sent just then is lost.
+        limits = httpx.Limits(max_connections=100, keepalive_expiry=2)
+        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False, limits=limits)
         self.log_file = host.folder / f"server-{next(_log_numbers)}.log"
         words = [
             (programs or host.programs) / "vllm",
