@@ -67,7 +67,8 @@ def prompts_of(keys: list[bytes]) -> list[list[bytes]]:
 
 def micros(work: Callable[[list[bytes]], object], prompts: list[list[bytes]]) -> str:
     """For each block, with the round trip. Each call waits out the upkeep of the one before."""
-    times = [measure.timed(partial(work, keys)) for keys in prompts[:: len(prompts) // SAMPLES]]
+    sample = prompts[:: max(len(prompts) // SAMPLES, 1)]
+    times = [measure.timed(partial(work, keys)) for keys in sample]
     return f"{statistics.median(times) / PROMPT_BLOCKS * 1e6:.2f}"
 
 
@@ -91,7 +92,7 @@ def ram_row(host: Host, blocks: int) -> list[str]:
         for keys in (prompts := prompts_of(new_keys(blocks))):
             store(link, keys)
     size = (own_bytes(keeper) - empty) / blocks
-    lookups = micros(partial(look_up, link, p.Tier.RAM), prompts[SAMPLES // 2 :])
+    lookups = micros(partial(look_up, link, p.Tier.RAM), prompts[len(prompts) // 4 :])
     evictions = micros(partial(store, link), prompts_of(new_keys(SAMPLES * PROMPT_BLOCKS)))
     measure.require(host.status().evictions["ram"]["full"] > blocks, "too little was evicted")
     link.close()
@@ -104,11 +105,14 @@ def evict_from_disk(host: Host, keeper: psutil.Process) -> str:
     def busy_ns() -> int:
         return int(Path(f"/proc/{keeper.pid}/schedstat").read_text().split()[0])
 
+    def evicted() -> int:
+        return host.status().evictions["disk"].get("full", 0)
+
     held, before = host.status().tiers["disk"].held_bytes, busy_ns()
-    host.home.write_setting("disk_cap", f"{held - SAMPLES * PROMPT_BLOCKS * PAGE}B")
-    while not (evicted := host.status().evictions["disk"].get("full")):
-        time.sleep(0.2)
-    return f"{(busy_ns() - before) / evicted / 1000:.2f}"
+    cap = max(held - SAMPLES * PROMPT_BLOCKS * PAGE, held // 3)
+    host.home.write_setting("disk_cap", f"{cap}B")
+    measure.wait_until(evicted, "an eviction", pause=0.2)  # Each look costs the keeper time too.
+    return f"{(busy_ns() - before) / evicted() / 1000:.2f}"
 
 
 def disk_row(host: Host, blocks: int, in_ram_too: bool = False) -> list[str]:
@@ -119,15 +123,14 @@ def disk_row(host: Host, blocks: int, in_ram_too: bool = False) -> list[str]:
     link = attach(host)
     link.call(p.Lookup(prompts[0], False), p.Found)
     serving = time.perf_counter() - began
-    while not host.status().indexed:
-        time.sleep(0.1)
+    measure.wait_until(lambda: host.status().indexed, "the index", pause=0.1)
     indexed = time.perf_counter() - began
     if in_ram_too:
         for keys in prompts_of(new_keys(blocks)):  # A turnover first, as in the RAM row.
             store(link, keys, private=True)
         for keys in prompts:
             store(link, keys)
-        prompts = prompts[SAMPLES // 2 :]
+        prompts = prompts[len(prompts) // 4 :]
     size = (own_bytes(keeper) - empty) / blocks
     lookups = micros(partial(look_up, link, p.Tier.RAM if in_ram_too else p.Tier.DISK), prompts)
     link.close()
@@ -142,6 +145,7 @@ def main() -> None:
     parser.add_argument("--blocks", type=measure.positive, nargs="+", default=[10**5, 10**6])
     add_folder_option(parser)
     options = parser.parse_args()
+    measure.require(min(options.blocks) >= 10**4, "--blocks takes 10,000 or more")
     headings = ["bytes a block", "lookup, us a block", "evict (RAM: and store), us", "serving, s"]
     rows = [["blocks", *headings, "indexed, s"]]
     for row in (ram_row, disk_row, partial(disk_row, in_ram_too=True)):

@@ -46,12 +46,12 @@ def require(condition: object, problem: str) -> None:
         raise SystemExit(f"No result: {problem}.")
 
 
-def wait_until(check: Callable[[], object], what: str) -> None:
-    """Polls finely enough to end a timing."""
+def wait_until(check: Callable[[], object], what: str, pause: float = 0.002) -> None:
+    """By default it polls finely enough to end a timing."""
     deadline = time.monotonic() + 120
     while not check():
         require(time.monotonic() < deadline, f"timed out waiting for {what}")
-        time.sleep(0.002)
+        time.sleep(pause)
 
 
 def timed(work: Callable[[], object]) -> float:

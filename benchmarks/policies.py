@@ -61,7 +61,7 @@ class Pendra:
         """The calls that the keeper makes for a lookup, a store and a request's end."""
         ram, shelf = self.ram, self.shelf
         hits = _leading([key in shelf.copies for key in keys])
-        ram.touch(shelf, keys)
+        ram.touch(shelf.held(keys))
         absent = [key for key in keys[: ram.limit // PAGE] if key not in shelf.copies]
         measure.require(ram.make_room(shelf, len(absent)), "no room could be made")
         for copy in ram.add(shelf, dict.fromkeys(absent, b"")):

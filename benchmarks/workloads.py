@@ -18,7 +18,7 @@ from .contenders import Contender
 
 Samples = dict[tuple[str, str], list[float]]  # By what was measured, and whose it is.
 TOKEN_BYTES = {"wide": 64 * KIB, "SmolLM2": 45 * KIB}
-HIT_ROUNDS, FILLING_ROUNDS = 11, 3
+HIT_ROUNDS, FILLING_ROUNDS = 25, 3
 STREAMS, STREAM_TOKENS, TALK_TOKENS = 16, 64, 150
 DISK_PAUSE = 3.0  # Seconds, in which ours readies memory for the next load.
 USERS, TURNS, USERS_AT_ONCE = 20, 5, 4

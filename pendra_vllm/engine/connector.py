@@ -1,6 +1,7 @@
 """The connector: vLLM's offloading scheduler and worker, over our manager and transfers."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +28,7 @@ from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.kv_offload.base import CanonicalKVCaches
+from vllm.v1.kv_offload.base import CanonicalKVCaches, LoadStoreSpec
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
@@ -73,6 +74,7 @@ class PendraConnector(Hooks, OffloadingConnector):
             lifecycle.watch(vllm_config, self)
         else:
             self._engine_id = config.engine_id
+            self._unasked: dict[int, LoadStoreSpec] = {}  # This step's stores.
             spec = PendraSpec(config, build_worker=self._build_worker)
             self.connector_worker = OffloadingConnectorWorker(spec, vllm_config, kv_cache_config)
 
@@ -115,20 +117,20 @@ class PendraConnector(Hooks, OffloadingConnector):
         assert isinstance(step, Step)
         if step.seats:
             worker.attach(*step.seats[self._vllm_config.parallel_config.rank])
-        worker.engine_is_idle = step.idle
-        for job_id, job in step.store_jobs.items():
-            if step.crowded or job_id in (step.jobs_to_flush or ()):
-                worker.expect_store(job_id, job.dst_spec)
+        worker.begin_step(step.idle)
+        self._unasked = {job_id: job.dst_spec for job_id, job in step.store_jobs.items()}
+        self._ask_for_slots(step.store_jobs if step.crowded else step.jobs_to_flush or ())
         super().handle_preemptions(step)
         worker.start_stores()
 
     def wait_for_save(self) -> None:
         """Stores that can wait ask for slots only now, so as not to slow the forward pass."""
-        step = self._connector_metadata
-        assert isinstance(step, Step)
-        for job_id, job in () if step.crowded else step.store_jobs.items():
-            self._worker.expect_store(job_id, job.dst_spec)
+        self._ask_for_slots(self._unasked)
         super().wait_for_save()  # type: ignore[no-untyped-call]
+
+    def _ask_for_slots(self, job_ids: Container[int]) -> None:
+        for job_id in [job_id for job_id in self._unasked if job_id in job_ids]:
+            self._worker.expect_store(job_id, self._unasked.pop(job_id))
 
     # In the scheduler.
 

@@ -31,11 +31,11 @@ from .stores import Stores
 IDLE_PATIENCE_SECONDS = 0.005
 
 
-def _runtime() -> Runtime:
+def _runtime(model_is_idle: Callable[[], bool]) -> Runtime:
     if current_platform.is_cpu():
         from ..transfer.cpu import CpuRuntime
 
-        return CpuRuntime()
+        return CpuRuntime(model_is_idle)
     runtime = get_device_runtime()
     if not runtime.capabilities.cpu_offload:
         raise ValueError(f"Pendra can't run on {current_platform.device_name}: vLLM can't copy KV.")
@@ -71,10 +71,11 @@ class PendraWorker(OffloadingWorker):
         self, caches: CanonicalKVCaches, home: Home, variables: Mapping[str, str], engine_id: str
     ) -> None:
         self.page_sizes = [[ref.page_size_bytes for ref in g] for g in caches.group_data_refs]
-        self.engine_is_idle = False
+        self._model_is_idle = False
+        self._patience = 0.0
         self._device = caches.tensors[0].tensor.device
         self._slot_bytes = 0
-        runtime, enter_thread = _runtime(), _thread_entry(self._device)
+        runtime, enter_thread = _runtime(lambda: self._model_is_idle), _thread_entry(self._device)
         copier = Copier(runtime, [size for sizes in self.page_sizes for size in sizes])
         self._mappings = Mappings(runtime, enter_thread)
         self._loads = Loads(copier, self._mappings, enter_thread)
@@ -92,6 +93,9 @@ class PendraWorker(OffloadingWorker):
             self._mappings.add(push.segment, fd, push.slots, push.slot_bytes)
         else:
             self._mappings.remove(push.segment, lambda: link.tell(p.Unmapped(push.segment)))
+
+    def begin_step(self, idle: bool) -> None:
+        self._model_is_idle, self._patience = idle, IDLE_PATIENCE_SECONDS * idle
 
     def expect_store(self, job_id: int, order: LoadStoreSpec) -> None:
         assert isinstance(order, StoreOrder)
@@ -121,7 +125,7 @@ class PendraWorker(OffloadingWorker):
         return True
 
     def get_finished(self) -> list[TransferResult]:
-        patience, self.engine_is_idle = IDLE_PATIENCE_SECONDS * self.engine_is_idle, False
+        patience, self._patience = self._patience, 0.0  # vLLM's polls between steps mustn't wait.
         return self._stores.finished() + self._loads.finished(patience)
 
     def wait(self, job_ids: set[int]) -> None:

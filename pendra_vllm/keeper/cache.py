@@ -55,14 +55,14 @@ class Cache:
         keys, namespace = request.keys, shelf.layout.namespace
         disk = self.disk_for(peer, request.private)
         uses_ram = self.uses_ram(peer)
-        copies = shelf.copies if uses_ram or disk else {}
+        copies = list(map(shelf.copies.get, keys)) if uses_ram or disk else [None] * len(keys)
         runs = disk.readable(namespace, keys) if disk else {}
         # With no RAM tier, a copy in the buffer is on its way to or from the disk.
         none, saved, held = int(Tier.NONE), int(Tier.DISK), int(Tier.RAM if uses_ram else Tier.DISK)
         tiers = bytes(
             [
                 held if copy is not None and not copy.missing else saved if key in runs else none
-                for key, copy in zip(keys, map(copies.get, keys), strict=True)
+                for key, copy in zip(keys, copies, strict=True)
             ]
         )
         private = not may_use_disk(peer.policy, request.private)
@@ -71,7 +71,7 @@ class Cache:
             id, Found(tiers, uses_ram, asked, private, rate or None, peer.policy.all_private)
         )
         if uses_ram:
-            self.ram.touch(shelf, keys)
+            self.ram.touch(list(filter(None, copies)))
         if disk is not None:
             disk.touch(namespace, keys)
 

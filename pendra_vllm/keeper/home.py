@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import tomlkit
@@ -57,6 +57,21 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         os.close(fd)
+
+
+def _parse(text: str) -> tomlkit.TOMLDocument:
+    def quote(line: re.Match[str]) -> str:
+        return line[1] + tomlkit.string(line[2]).as_string() + line[3]
+
+    try:
+        return tomlkit.parse(_BARE_VALUE.sub(quote, text))
+    except TOMLKitError as error:
+        raise SettingsError(f'{error}. Each line should read like ttl = "24h".') from error
+
+
+@lru_cache(1)  # The keeper reads the file five times a second, and parsing is slow.
+def _entries(text: str) -> tuple[tuple[str, object], ...]:
+    return tuple(_parse(text).unwrap().items())
 
 
 @dataclass(frozen=True)
@@ -113,7 +128,7 @@ class Home:
         """The file's settings as text, all of them checked."""
         values: dict[str, str] = {}
         try:
-            for name, value in self._read_document().unwrap().items():
+            for name, value in _entries(self._read_text()):
                 key = rules.key_named(name)
                 if key in values:
                     raise SettingsError(f"{key} is set twice.")
@@ -124,34 +139,28 @@ class Home:
             raise SettingsError(f"{self.settings_file}: {error}") from error
         return values
 
-    def _read_document(self) -> tomlkit.TOMLDocument:
-        def quote(line: re.Match[str]) -> str:
-            return line[1] + tomlkit.string(line[2]).as_string() + line[3]
-
+    def _read_text(self) -> str:
         try:
             if self.settings_file.stat().st_size > MAX_SETTINGS_BYTES:
                 raise SettingsError(f"it is over {MAX_SETTINGS_BYTES // 1024} KiB.")
-            text = self.settings_file.read_text(encoding="utf-8-sig")
-            return tomlkit.parse(_BARE_VALUE.sub(quote, text))
+            return self.settings_file.read_text(encoding="utf-8-sig")
         except OSError as error:
             # A link that leads nowhere is no empty file: its target may have said `no disk`.
             if isinstance(error, FileNotFoundError) and not self.settings_file.is_symlink():
-                return tomlkit.document()
+                return ""
             raise SettingsError(f"it can't be read: {error.strerror}.") from error
         except UnicodeError as error:
             raise SettingsError("it isn't UTF-8 text. Save it as UTF-8.") from error
-        except TOMLKitError as error:
-            raise SettingsError(f'{error}. Each line should read like ttl = "24h".') from error
 
     def names_in_file(self) -> set[str]:
-        return set(map(rules.normal_name, self._read_document()))
+        return set(map(rules.normal_name, _parse(self._read_text())))
 
     def write_setting(self, key: str, text: str | None) -> None:
         """None unsets it. Comments stay, and so does what another writer has just set."""
         self.create()
         with locked(self.state / "settings.lock"):
             try:
-                document = self._read_document()
+                document = _parse(self._read_text())
             except SettingsError as error:
                 raise SettingsError(f"{self.settings_file}: {error}") from error
             names = [name for name in document if rules.normal_name(name) == key]

@@ -99,7 +99,7 @@ class Leases:
                 for copy in lease.copies:
                     copy.savable = True
                 self._saver.offer(lease.copies, request.chain, request.position, reused=False)
-            self._ram.touch(lease.shelf, request.keys)
+            self._ram.touch(lease.shelf.held(request.keys))
             self._tally.journal.note(lease.shelf.layout.namespace, request.keys)
         self._ram.release(lease.copies or ())
 

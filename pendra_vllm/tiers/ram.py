@@ -60,8 +60,8 @@ class RamTier:
         self.held += len(copies) * shelf.block_bytes
         return copies
 
-    def touch(self, shelf: Shelf, keys: Sequence[bytes]) -> None:
-        self._ranking.refresh(shelf.held(keys), self._clock())
+    def touch(self, copies: list[Copy]) -> None:
+        self._ranking.refresh(copies, self._clock())
 
     def request_ended(self, shelf: Shelf, keys: Sequence[bytes], reused: int) -> None:
         """Call once for each request, with all of its keys."""

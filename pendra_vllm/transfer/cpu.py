@@ -13,6 +13,7 @@ import numpy as np
 from .device import Addresses
 
 MIN_BYTES_PER_THREAD = 8 << 20
+MAX_THREADS = 16
 
 # Compiled at start by llvmlite, which comes with vLLM, so the wheel stays pure Python.
 # memcpy bypasses the CPU's caches only for pieces far larger than ours; without that, every
@@ -97,7 +98,8 @@ class CpuStream:
         if not num_ops:
             return
         copy = partial(batch.copy, cursor := np.zeros(1, np.int64), num_ops)
-        threads = min(int(batch.sizes[:num_ops].sum()) // MIN_BYTES_PER_THREAD, engine.threads)
+        size = int(batch.sizes[:num_ops].sum())
+        threads = min(size // MIN_BYTES_PER_THREAD, engine.threads_now())
         try:
             for _ in range(max(threads, 1) - engine.caller_copies):
                 self._parts.append(engine.pool.submit(copy))
@@ -126,9 +128,9 @@ class CpuStream:
 
 
 class CpuEngine:
-    def __init__(self, threads: int, caller_copies: bool) -> None:
+    def __init__(self, threads: int, threads_now: Callable[[], int], caller_copies: bool) -> None:
         self.pool = ThreadPoolExecutor(threads, "pendra-copy")
-        self.threads = threads
+        self.threads_now = threads_now
         self.caller_copies = caller_copies
 
     def new_stream(self) -> CpuStream:
@@ -139,13 +141,14 @@ class CpuEngine:
 
 
 class CpuRuntime:
-    def __init__(self) -> None:
+    def __init__(self, model_is_idle: Callable[[], bool] = lambda: False) -> None:
         _compile()
-        cores = min(len(os.sched_getaffinity(0)), 16)
-        # The model keeps cores for other users. A load is waited for, so it gets more than a store.
+        cores = min(len(os.sched_getaffinity(0)), MAX_THREADS)
+        # A busy model keeps cores for other users. A load is waited for, so it gets the most.
+        half, few = max(cores // 2, 1), max(cores // 8, 1)
         self._engines = {
-            False: CpuEngine(max(cores // 2, 1), caller_copies=True),
-            True: CpuEngine(max(cores // 8, 1), caller_copies=False),
+            False: CpuEngine(cores, lambda: cores if model_is_idle() else half, caller_copies=True),
+            True: CpuEngine(few, lambda: few, caller_copies=False),
         }
 
     def create_copy_engine(

@@ -1,6 +1,7 @@
 """The CPU copy engine moves the bytes asked for, and no others."""
 
 import os
+import threading
 from unittest import mock
 
 import numpy as np
@@ -53,8 +54,28 @@ def test_any_sizes_and_alignments(runtime, pieces, bytes_per_thread, store):
     assert np.array_equal(SOURCE, source)
 
 
+@pytest.mark.parametrize(
+    ("idle", "store", "threads"),
+    [(True, False, 16), (False, False, 8), (True, True, 2), (False, True, 2)],
+)
+def test_only_a_load_for_an_idle_model_takes_every_core(idle, store, threads):
+    state = mock.Mock(return_value=not idle)
+    with mock.patch.object(os, "sched_getaffinity", return_value=range(16)):
+        engine = cpu.CpuRuntime(state).create_copy_engine(
+            device_to_cpu=store, host_memory_is_pinned=False, page_sizes=[]
+        )
+    state.return_value = idle
+    batch, stream = engine.new_batch(1), engine.new_stream()
+    batch.sizes[0] = 2**30
+    together = threading.Barrier(threads)  # With one more or one fewer, some thread times out.
+    with mock.patch.object(batch, "copy", side_effect=lambda *_: together.wait(10)) as copy:
+        stream.submit(batch, 1)
+        stream.synchronize()
+    assert len(copy.call_args_list) == threads
+
+
 def test_a_copy_whose_thread_cannot_start_never_lands_later():
-    engine, target = cpu.CpuEngine(1, caller_copies=False), np.zeros(SPACE, np.uint8)
+    engine, target = cpu.CpuEngine(1, lambda: 1, False), np.zeros(SPACE, np.uint8)
     batch, stream = engine.new_batch(1), engine.new_stream()
     batch.src_ptrs[0], batch.dst_ptrs[0] = SOURCE.ctypes.data, target.ctypes.data
     batch.sizes[0] = SPACE
