@@ -44,7 +44,9 @@ def _runtime(model_is_idle: Callable[[], bool]) -> Runtime:
 
 def _thread_entry(device: torch.device) -> Callable[[], None]:
     if device.type == "cpu":
-        return lambda: None
+        from ..transfer.cpu import leave_model_core
+
+        return leave_model_core
     return lambda: torch.accelerator.set_device_index(device.index)
 
 
@@ -80,9 +82,8 @@ class PendraWorker(OffloadingWorker):
         self._mappings = Mappings(runtime, enter_thread)
         self._loads = Loads(copier, self._mappings, enter_thread)
         self._stores = Stores(copier, self._mappings)
-        self.client = KeeperClient(
-            home, variables, "worker", engine_id, self._on_push, self._mappings.remove_all
-        )
+        callbacks = self._on_push, self._mappings.remove_all, enter_thread
+        self.client = KeeperClient(home, variables, "worker", engine_id, *callbacks)
 
     def attach(self, layout: Layout, shard: int) -> None:
         self._slot_bytes = layout.slot_bytes[shard]

@@ -29,6 +29,7 @@ class KeeperClient:
         engine_id: str,
         on_push: Callable[[Link, p.Map | p.Unmap, int], None] | None = None,
         on_loss: Callable[[], None] = lambda: None,
+        enter_thread: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_loss` returns once no copy is in flight on the lost link's slots."""
         self.home = home
@@ -41,7 +42,9 @@ class KeeperClient:
         self._connected = threading.Event()
         self._closing = threading.Event()
         self._problem: str | None = None
-        self._thread = threading.Thread(target=self._keep_up, name="pendra-client", daemon=True)
+        self._thread = threading.Thread(
+            target=self._keep_up, args=(enter_thread,), name="pendra-client", daemon=True
+        )
         self._thread.start()
 
     @property
@@ -65,7 +68,8 @@ class KeeperClient:
             link.lost.set()
         self._thread.join(2)
 
-    def _keep_up(self) -> None:
+    def _keep_up(self, enter_thread: Callable[[], None]) -> None:
+        enter_thread()  # The link's threads, and a keeper that it starts, inherit its cores.
         backoff, start_at, down_since = 1.0, 0.0, time.monotonic()
         while not self._closing.is_set():
             tried_at = time.monotonic()

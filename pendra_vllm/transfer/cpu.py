@@ -1,6 +1,8 @@
 """The copy engine for vLLM's CPU platform: threads, no GIL, one call for a batch."""
 
+import contextlib
 import ctypes
+import multiprocessing
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -9,6 +11,7 @@ from functools import cache, partial
 
 import llvmlite.binding as llvm
 import numpy as np
+import torch
 
 from .device import Addresses
 
@@ -77,6 +80,20 @@ def _compile() -> tuple[Callable[..., None], object]:
     return signature(code.get_function_address("copy_batch")), code
 
 
+def _allowed_cores() -> set[int]:
+    """vLLM binds a worker's main thread to one core. Its parent still has all that it was given."""
+    with contextlib.suppress(ProcessLookupError):
+        if (parent := multiprocessing.parent_process()) and parent.pid:
+            return os.sched_getaffinity(parent.pid)
+    return os.sched_getaffinity(0)
+
+
+def leave_model_core() -> None:
+    """For a new thread, which would otherwise take turns with the model's on one core."""
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, _allowed_cores())
+
+
 @dataclass
 class CpuBatch:
     src_ptrs: Addresses
@@ -129,7 +146,7 @@ class CpuStream:
 
 class CpuEngine:
     def __init__(self, threads: int, threads_now: Callable[[], int], caller_copies: bool) -> None:
-        self.pool = ThreadPoolExecutor(threads, "pendra-copy")
+        self.pool = ThreadPoolExecutor(threads, "pendra-copy", leave_model_core)
         self.threads_now = threads_now
         self.caller_copies = caller_copies
 
@@ -143,7 +160,7 @@ class CpuEngine:
 class CpuRuntime:
     def __init__(self, model_is_idle: Callable[[], bool] = lambda: False) -> None:
         _compile()
-        cores = min(len(os.sched_getaffinity(0)), MAX_THREADS)
+        cores = min(torch.get_num_threads(), MAX_THREADS)  # This rank's share.
         # A busy model keeps cores for other users. A load is waited for, so it gets the most.
         half, few = max(cores // 2, 1), max(cores // 8, 1)
         self._engines = {

@@ -1,6 +1,5 @@
 """The CPU copy engine moves the bytes asked for, and no others."""
 
-import os
 import threading
 from unittest import mock
 
@@ -20,7 +19,7 @@ misalignments = st.sampled_from([0, 0, 0, 1, 8, 16, 32, 63])
 
 @pytest.fixture(scope="module")
 def runtime():
-    with mock.patch.object(os, "sched_getaffinity", return_value=range(16)):
+    with mock.patch("torch.get_num_threads", return_value=16):
         return cpu.CpuRuntime()
 
 
@@ -60,7 +59,7 @@ def test_any_sizes_and_alignments(runtime, pieces, bytes_per_thread, store):
 )
 def test_only_a_load_for_an_idle_model_takes_every_core(idle, store, threads):
     state = mock.Mock(return_value=not idle)
-    with mock.patch.object(os, "sched_getaffinity", return_value=range(16)):
+    with mock.patch("torch.get_num_threads", return_value=16):
         engine = cpu.CpuRuntime(state).create_copy_engine(
             device_to_cpu=store, host_memory_is_pinned=False, page_sizes=[]
         )
