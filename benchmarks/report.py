@@ -33,9 +33,9 @@ def _median(values: list[float]) -> str:
 
 
 def _ratio(starts: Sequence[Samples], row: str, name: str) -> str:
-    """Taken within each start, so that drift cancels."""
+    """Taken within each round, since a shared machine's speed drifts by the minute."""
     pairs = ((s[row, OURS], s[row, name]) for s in starts if {(row, OURS), (row, name)} <= s.keys())
-    ratios = [np.median(ours) / np.median(theirs) for ours, theirs in pairs if any(theirs)]
+    ratios = [np.median(np.divide(ours, theirs)) for ours, theirs in pairs if all(theirs)]
     return measure.spread(ratios, ".2f") if ratios else "-"
 
 
@@ -60,7 +60,7 @@ def table(starts: Sequence[Samples]) -> str:
     return (
         f"Medians (quartiles), over {len(starts)} starts of each server:\n\n"
         f"{_markdown(['', 'n', OURS, *peers], figures)}\n"
-        f"{OURS}'s median as a ratio to each, in the middle start (least-most):\n\n"
+        f"{OURS} to each: the median of the rounds' ratios, in the middle start (least-most):\n\n"
         f"{_markdown(['', *peers], ratios)}\n{ON_A_CPU}\n"
     )
 

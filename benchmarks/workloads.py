@@ -14,7 +14,7 @@ from pendra_vllm.rules.units import KIB
 from tests.support.server import prompt
 
 from . import measure
-from .contenders import Contender
+from .contenders import Contender, Pendra
 
 Samples = dict[tuple[str, str], list[float]]  # By what was measured, and whose it is.
 TOKEN_BYTES = {"wide": 64 * KIB, "SmolLM2": 45 * KIB}
@@ -92,7 +92,7 @@ class FirstTokens:
     def _samples_of(self, kind: str, who: str) -> list[float]:
         return self._samples.setdefault((f"{self._name}: {kind}, ms", who), [])
 
-    def _time(self, kind: str, contender: Contender, tokens: list[int]) -> float:
+    def _time(self, kind: str, contender: Contender, tokens: list[int]) -> None:
         reply = stream(contender, tokens)
         wanted = 0 if kind.startswith("miss") else self._length // 256 * 256
         where = f"{contender.name}'s {kind} at {self._length} tokens"
@@ -100,23 +100,22 @@ class FirstTokens:
         agrees = self._first.setdefault(tuple(tokens), reply.tokens) == reply.tokens
         measure.require(agrees, f"{where} gave another token")
         self._samples_of(kind, contender.name).append(reply.arrivals[0] * 1000)
-        return reply.arrivals[0] * 1000
 
     def misses_and_memory_hits(self, contenders: Sequence[Contender], miss: str = "miss") -> None:
         for number, contender in turns(contenders, len(self.prompts)):
             self._time(miss, contender, self.prompts[number])
         last = self.prompts[-1]
         for _, contender in turns(contenders, HIT_ROUNDS):
-            pool = self._time("pool hit", contender, last)
+            self._time("pool hit", contender, last)
             if contender.has_ram:
                 contender.server.reset_pool()
                 contender.rest()
-                ram = self._time("RAM hit", contender, last)
-                # Identical servers differ, and each one's own pool hit takes that out.
-                self._samples_of("RAM hit less pool hit", contender.name).append(ram - pool)
+                self._time("RAM hit", contender, last)
         source, target = np.ones((2, self._length // 256 * 256 * self._token_bytes), np.uint8)
         copies = (measure.timed(partial(np.copyto, target, source)) for _ in range(HIT_ROUNDS))
-        self._samples_of("RAM hit less pool hit", "one memcpy").extend(s * 1000 for s in copies)
+        if pool_hits := self._samples.get((f"{self._name}: pool hit, ms", Pendra.name)):
+            bounds = (hit + seconds * 1000 for hit, seconds in zip(pool_hits, copies, strict=True))
+            self._samples_of("RAM hit", "own pool hit + memcpy").extend(bounds)
 
     def disk_hits(self, restarted: Sequence[Contender]) -> None:
         for number, contender in turns(restarted, len(self.prompts), pause=DISK_PAUSE):
