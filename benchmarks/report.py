@@ -71,11 +71,11 @@ def plot(samples: Samples, path: Path) -> None:
         for row in dict.fromkeys(row for row, _ in samples)
         if not any(map(row.count, UNPLOTTED))
     ]
-    columns = min(len(rows), 3)
+    names, columns = dict.fromkeys(name for _, name in samples), min(len(rows), 3)
     figure = Figure((4.6 * columns, 2 * -(-len(rows) // columns)), layout="constrained")
     for place, row in enumerate(rows, 1):
         axes = figure.add_subplot(-(-len(rows) // columns), columns, place)
-        found = {name: values for (of, name), values in samples.items() if of == row}
+        found = {name: samples[row, name] for name in names if (row, name) in samples}
         low, median, high = np.array([np.percentile(v, (25, 50, 75)) for v in found.values()]).T
         colours = ["#1f6feb" if name == OURS else "#a8b1bb" for name in found]
         axes.barh(list(found), median, xerr=(median - low, high - median), color=colours)
