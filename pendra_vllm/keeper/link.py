@@ -33,7 +33,7 @@ def start_keeper(home: Home) -> None:
     too_long = home.log_file.exists() and home.log_file.stat().st_size > MIB
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if too_long else 0)
     # With these, the OpenMP library that vLLM preloads would bind the keeper to the model's core.
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "GOMP_"))}
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "GOMP_", "KMP_"))}
     with open(os.open(home.log_file, flags, 0o600), "wb") as log:
         subprocess.run(
             [sys.executable, "-P", "-m", "pendra_vllm.keeper"],
