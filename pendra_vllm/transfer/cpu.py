@@ -80,18 +80,11 @@ def _compile() -> tuple[Callable[..., None], object]:
     return signature(code.get_function_address("copy_batch")), code
 
 
-def _allowed_cores() -> set[int]:
-    """vLLM binds a worker's main thread to one core. Its parent still has all that it was given."""
-    with contextlib.suppress(ProcessLookupError):
-        if (parent := multiprocessing.parent_process()) and parent.pid:
-            return os.sched_getaffinity(parent.pid)
-    return os.sched_getaffinity(0)
-
-
 def leave_model_core() -> None:
-    """For a new thread, which would otherwise take turns with the model's on one core."""
-    with contextlib.suppress(OSError):
-        os.sched_setaffinity(0, _allowed_cores())
+    """For a new thread. vLLM binds a worker's main thread to one core, but not its parent's."""
+    if (parent := multiprocessing.parent_process()) and parent.pid:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, os.sched_getaffinity(parent.pid))
 
 
 @dataclass
