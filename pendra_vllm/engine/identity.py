@@ -36,6 +36,7 @@ class Shard(KVConnectorHandshakeMetadata):
     files: list[Stamp] = field(default_factory=list)
     digest: str | None = None
     unidentified: str | None = None  # Why the weights can't be told from others.
+    problem: str | None = None  # Why it can't copy blocks.
 
 
 @dataclass(frozen=True)
