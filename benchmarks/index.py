@@ -78,7 +78,7 @@ def look_up(link: Link, tier: p.Tier, keys: list[bytes]) -> None:
 
 
 def store(link: Link, keys: list[bytes], private: bool = False) -> None:
-    lease, answer = link.ask(p.Reserve(keys, private, 0, 0, b""))
+    lease, answer = link.ask(p.Reserve([p.Span(keys, private, 0, 0, b"")]))
     measure.require(isinstance(answer.result(), p.Granted), "a store was refused")
     link.tell(p.Used(keys, private, 0, 0, True))
     link.call(p.Release(lease, True), p.Done)

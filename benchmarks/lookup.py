@@ -78,7 +78,7 @@ def main() -> None:
         held, ours = new_request(0), engine._connector
         link, peer = engine._workers[0]._worker.client.link, peer_of(ours, held())
         keys = copy_keys(base.make_offload_key(h, 0) for h in held().block_hashes)
-        lease, answer = link.ask(p.Reserve(keys, True, 0, 0, b""))
+        lease, answer = link.ask(p.Reserve([p.Span(keys, True, 0, 0, b"")]))
         answer.result()
         link.call(p.Release(lease, True), p.Done)
         rows = [["", "Pendra, ms", "vLLM's own, ms", "ratio"]]

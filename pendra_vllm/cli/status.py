@@ -71,6 +71,7 @@ def _print(status: p.Status | NoKeeper, out: Console) -> None:
     for engine in status.engines:
         density = ", ".join(filter(None, (engine.density, engine.density_note)))
         notes.append(f"Engine {engine.model} (pid {engine.pid}): {engine.mode}, density {density}.")
+        notes += [f"It serves uncached: {engine.problem}."] if engine.problem else []
     for note in notes:
         out.print(printable(note), soft_wrap=True)
 

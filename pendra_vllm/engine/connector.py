@@ -1,8 +1,6 @@
-"""The connector: vLLM's offloading scheduler and worker, over our manager and transfers."""
+"""The connector: vLLM's offloading scheduler over our manager, and our own worker."""
 
 from collections import Counter
-from collections.abc import Container
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,46 +10,36 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorRole,
+    KVConnectorTransferResults,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorPromMetrics,
     KVConnectorStats,
 )
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
-    OffloadingConnectorMetadata,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import OffloadingConnectorWorker
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.kv_offload.base import CanonicalKVCaches, LoadStoreSpec
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
-from ..keeper.home import Home, own_variables
-from ..rules.keys import Layout
+from ..keeper.home import Home
 from . import lifecycle
 from .hooks import Hooks
 from .identity import Shard, describe_shard
+from .jobs import Step
 from .lookups import forget_answer
 from .metrics import PendraMetrics
-from .pages import narrow_packed_rows
+from .pages import PageFinder
 from .scheduler import PendraScheduler
 from .setup import complete_transfer_config
 from .spec import PendraSpec
 from .tenant import START_PATIENCE_SECONDS, Tenant
 from .worker import PendraWorker
-
-
-@dataclass
-class Step(OffloadingConnectorMetadata):
-    idle: bool = False
-    crowded: bool = False  # The next step may overwrite blocks that this one offers.
-    seats: dict[int, tuple[Layout, int]] = field(default_factory=dict)  # Sent once.
 
 
 class PendraConnector(Hooks, OffloadingConnector):
@@ -61,22 +49,17 @@ class PendraConnector(Hooks, OffloadingConnector):
         # Not the parent's, which builds a spec that sees neither config.
         KVConnectorBase_V1.__init__(self, vllm_config, role, kv_cache_config)
         complete_transfer_config(vars(self._kv_transfer_config))
-        config = build_offloading_config(vllm_config, kv_cache_config)
+        self._offloading = config = build_offloading_config(vllm_config, kv_cache_config)
         self._canonical_layout = False
         self.connector_scheduler = self.connector_worker = None
         if role == KVConnectorRole.SCHEDULER:
             self.tenant = Tenant(vllm_config, kv_cache_config, config)
-            self._seated = False
-            spec = PendraSpec(config, manager=self.tenant.manager)
+            self._manager, self._seated = self.tenant.manager, False
+            spec = PendraSpec(config, self._manager)
             scheduler = PendraScheduler(spec, vllm_config, kv_cache_config)
-            self.tenant.manager.grid.has_partial_tails = scheduler.config.supports_partial_tail
-            self.connector_scheduler = scheduler
+            self._manager.grid.has_partial_tails = scheduler.config.supports_partial_tail
+            self.connector_scheduler = self._scheduler = scheduler
             lifecycle.watch(vllm_config, self)
-        else:
-            self._engine_id = config.engine_id
-            self._unasked: dict[int, LoadStoreSpec] = {}  # This step's stores.
-            spec = PendraSpec(config, build_worker=self._build_worker)
-            self.connector_worker = OffloadingConnectorWorker(spec, vllm_config, kv_cache_config)
 
     @classmethod
     def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> KVConnectorPromMetrics:
@@ -86,53 +69,47 @@ class PendraConnector(Hooks, OffloadingConnector):
         super().shutdown()
         if self.connector_scheduler is not None:
             self.tenant.close()
+        elif hasattr(self, "worker"):
+            self.worker.close()
 
     # In each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self._layers = kv_caches
-        super().register_kv_caches(kv_caches)
-
-    def _build_worker(self, caches: CanonicalKVCaches) -> PendraWorker:
-        self._only_own_bytes = narrow_packed_rows(caches, self._layers, self._kv_cache_config)
+        finder = PageFinder(PendraSpec(self._offloading), self._vllm_config, self._kv_cache_config)
+        pool, self._only_own_bytes = finder.find(kv_caches)
         # The shapes show the kernels' own block size.
-        self._shapes = {name: list(view.shape[1:]) for name, view in self._layers.items()}
-        del self._layers
-        self._worker = PendraWorker(caches, Home.from_environ(), own_variables(), self._engine_id)
-        return self._worker
+        self._shapes = {name: list(view.shape[1:]) for name, view in kv_caches.items()}
+        self.worker = PendraWorker(pool, self._vllm_config, self._offloading.engine_id)
 
     def get_handshake_metadata(self) -> Shard:
-        worker = self._worker
-        worker.client.wait_until_connected(START_PATIENCE_SECONDS)
-        configs = self._vllm_config, self._kv_cache_config
-        shard = describe_shard(
-            *configs, worker.page_sizes, self._only_own_bytes, worker.client.home
-        )
-        shard.facts["shapes"] = self._shapes
+        worker, configs = self.worker, (self._vllm_config, self._kv_cache_config)
+        worker.start()
+        if worker.transfers:
+            worker.transfers.client.wait_until_connected(START_PATIENCE_SECONDS)
+        home = Home.from_environ()
+        shard = describe_shard(*configs, worker.pool.page_sizes, self._only_own_bytes, home)
+        shard.facts["shapes"], shard.problem = self._shapes, worker.problem
         return shard
 
     def handle_preemptions(self, kv_connector_metadata: KVConnectorMetadata) -> None:
         """The first call of each step."""
-        step, worker = kv_connector_metadata, self._worker
-        assert isinstance(step, Step)
-        if step.seats:
-            worker.attach(*step.seats[self._vllm_config.parallel_config.rank])
-        worker.begin_step(step.idle)
-        self._unasked = {job_id: job.dst_spec for job_id, job in step.store_jobs.items()}
-        self._ask_for_slots(step.store_jobs if step.crowded else step.jobs_to_flush or ())
-        super().handle_preemptions(step)
-        worker.start_stores()
+        assert isinstance(kv_connector_metadata, Step)
+        self.worker.begin_step(kv_connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        assert isinstance(self._connector_metadata, Step)
+        self.worker.start_loads(self._connector_metadata)
 
     def wait_for_save(self) -> None:
-        """Stores that can wait ask for slots only now, so as not to slow the forward pass."""
-        self._ask_for_slots(self._unasked)
-        super().wait_for_save()  # type: ignore[no-untyped-call]
+        """A step's blocks come with a later one."""
 
-    def _ask_for_slots(self, job_ids: Container[int]) -> None:
-        for job_id in [job_id for job_id in self._unasked if job_id in job_ids]:
-            self._worker.expect_store(job_id, self._unasked.pop(job_id))
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self.worker.take_results()
 
-    # In the scheduler.
+    def build_connector_worker_meta(self) -> OffloadingWorkerMetadata | None:
+        return self.worker.take_report()
+
+    # In the scheduler. vLLM's own part of each call goes on, whatever becomes of ours.
 
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
         self.tenant.pool = gpu_block_pool
@@ -140,57 +117,76 @@ class PendraConnector(Hooks, OffloadingConnector):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
     ) -> None:
-        self.tenant.start([shard for shard in metadata.values() if isinstance(shard, Shard)])
+        with self._manager.contained:
+            shards = [shard for shard in metadata.values() if isinstance(shard, Shard)]
+            self._scheduler.batches.slot_bytes = max(shard.slot_bytes for shard in shards)
+            self.tenant.start(shards)
 
     def on_new_request(self, request: Request) -> None:
-        tenant = self.tenant
-        tracked = tenant.requests.admit(request, tenant.manager.grid.has_partial_tails)
-        if tenant.events:
-            tenant.events.admit(tracked)
+        with self._manager.contained:
+            tracked = self.tenant.requests.admit(request, self._manager.grid.has_partial_tails)
+            if self.tenant.events:
+                self.tenant.events.admit(tracked)
         super().on_new_request(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tracked = self.tenant.requests.by_id[request.request_id]
-        tracked.pool_tokens = num_computed_tokens
-        if not request.skip_reading_external_kv and not self.tenant.manager.lookups.has_answer(
-            tracked
-        ):
-            return None, False
+        with self._manager.contained:
+            tracked = self.tenant.requests.by_id[request.request_id]
+            tracked.pool_tokens = num_computed_tokens
+            if not (request.skip_reading_external_kv or self._manager.lookups.has_answer(tracked)):
+                return None, False
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         super().update_state_after_alloc(request, blocks, num_external_tokens)
-        tracked = self.tenant.requests.by_id[request.request_id]
-        tracked.waiting_since = None
-        if num_external_tokens:
-            sources = super().get_external_cache_hit_sources(request, num_external_tokens)
-            # What a sliding window has left behind came from no tier: the slowest one saved it.
-            ram = sources.get(CacheHitSource.HOST, 0)
-            disk = num_external_tokens - ram if CacheHitSource.DISK in sources else 0
-            tracked.loaded = Counter(ram=num_external_tokens - disk, disk=disk)
+        with self._manager.contained:
+            tracked = self.tenant.requests.by_id[request.request_id]
+            tracked.waiting_since = None
+            if num_external_tokens:
+                sources = super().get_external_cache_hit_sources(request, num_external_tokens)
+                # What a sliding window left behind came from no tier: the slowest one saved it.
+                ram = sources.get(CacheHitSource.HOST, 0)
+                disk = num_external_tokens - ram if CacheHitSource.DISK in sources else 0
+                tracked.loaded = Counter(ram=num_external_tokens - disk, disk=disk)
 
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
-        counts_early = not hasattr(Scheduler, "_settle_connector_lookup")  # A patch adds it.
-        tracked = self.tenant.requests.by_id[request.request_id]
-        return self.tenant.counts.admitted(tracked, counts_early)
+        with self.tenant.reporting:
+            counts_early = not hasattr(Scheduler, "_settle_connector_lookup")  # A patch adds it.
+            tracked = self.tenant.requests.by_id[request.request_id]
+            return self.tenant.counts.admitted(tracked, counts_early)
+        return super().get_external_cache_hit_sources(request, num_external_tokens)
 
     def get_kv_connector_stats(self) -> KVConnectorStats | None:
         if self.connector_scheduler is not None and (core := self.tenant.core()):
-            self.tenant.counts.correct(core.scheduler.connector_prefix_cache_stats)
+            with self.tenant.reporting:
+                self.tenant.counts.correct(core.scheduler.connector_prefix_cache_stats)
         return super().get_kv_connector_stats()
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
         tenant = self.tenant
-        for request_id in scheduler_output.preempted_req_ids or ():
-            if tracked := tenant.requests.by_id.get(request_id):
-                forget_answer(tracked)
-        pool_is_on = bool(self._vllm_config.cache_config.enable_prefix_caching)
+        with self._manager.contained:
+            self._manager.lookups.step_ended()
+            for request_id in scheduler_output.preempted_req_ids or ():
+                if tracked := tenant.requests.by_id.get(request_id):
+                    forget_answer(tracked)
+        if scheduler_output.scheduled_new_reqs:
+            with tenant.reporting:
+                self._count_starts(scheduler_output)
+        step = self._scheduler.build_connector_meta(scheduler_output)
+        # Then vLLM starts loads before the forward pass, not after it, which saves them a step.
+        scheduler_output.has_sync_kv_loads |= bool(step.loads)
+        if self._has_seats_to_send() and tenant.identity:
+            step.seats, self._seated = tenant.identity.seats, True
+        return step
+
+    def _count_starts(self, scheduler_output: SchedulerOutput) -> None:
+        tenant, pool_is_on = self.tenant, bool(self._vllm_config.cache_config.enable_prefix_caching)
         for new in scheduler_output.scheduled_new_reqs:
             if (tracked := tenant.requests.by_id[new.req_id]).reused_tokens is None:
                 tenant.counts.started(tracked, new.num_computed_tokens, pool_is_on)
@@ -198,31 +194,31 @@ class PendraConnector(Hooks, OffloadingConnector):
                     tenant.divergences.observe(tracked.request, new.num_computed_tokens)
                 )
                 tenant.manager.pace.prefill_began(tracked, new.num_computed_tokens)
-        if scheduler_output.scheduled_new_reqs:
-            tenant.report()
-        step = Step(**vars(super().build_connector_meta(scheduler_output)))
-        step.idle = not scheduler_output.total_num_scheduled_tokens
-        step.crowded = tenant.pool is not None and tenant.pool.get_usage() > 0.5
-        # Then vLLM starts loads before the forward pass, not after it, which saves them a step.
-        scheduler_output.has_sync_kv_loads |= bool(step.load_jobs)
-        if not self._seated and tenant.identity is not None:
-            step.seats, self._seated = tenant.identity.seats, True
-        return step
+        tenant.report()
+
+    def _has_seats_to_send(self) -> bool:
+        return not (self._seated or self._manager.problem) and self.tenant.identity is not None
+
+    def has_pending_push_work(self) -> bool:
+        return self._has_seats_to_send() or super().has_pending_push_work()
 
     def reset_cache(self) -> bool:
         """An external reset, or a pause that clears the caches. A sleep doesn't come here."""
-        tenant, erased = self.tenant, True
+        tenant, batches, erased = self.tenant, self._scheduler.batches, False
 
         def erase() -> None:
             nonlocal erased
-            erased = tenant.erase_copies()
+            with self._manager.contained:
+                erased = tenant.erase_copies()
 
         def resume() -> None:
             erase()  # Stores that were in flight have landed by now.
-            tenant.manager.paused = False
+            self._manager.paused = False
 
-        tenant.manager.paused, tenant.manager.on_flushed = True, resume
+        self._manager.paused, self._manager.on_flushed = True, lambda: batches.when_idle(resume)
+        with self._manager.contained:
+            batches.drop_unsent()
         super().reset_cache()
-        if tenant.manager.paused:
+        if self._manager.paused:
             erase()
         return erased or tenant.pausing  # vLLM would leave a failed pause half done.

@@ -1,21 +1,41 @@
-"""What the scheduler tells the workers about a load or a store. Workers find copies by key."""
+"""What the scheduler tells the workers at each step. Plain data, and quick to unpickle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import TransferJob
 from vllm.v1.kv_offload.base import LoadStoreSpec
+
+from ..rules.keys import Layout
+from ..transfer.plan import Blocks
 
 
 @dataclass
 class LoadOrder(LoadStoreSpec):
-    keys: list[bytes]
+    packed_keys: bytes  # End to end: unpickling a list would hold up the model's thread.
     on_disk: bytes  # A flag for each key.
     private: bool
 
+    def keys(self, first: int, last: int) -> list[bytes]:
+        packed, size = self.packed_keys, len(self.packed_keys) // len(self.on_disk)
+        return [packed[at : at + size] for at in range(first * size, last * size, size)]
+
 
 @dataclass
-class StoreOrder(LoadStoreSpec):
-    keys: list[bytes]
-    private: bool
-    chain: int
-    position: int  # How many of the request's keys come before these.
-    salt: bytes
+class StoreBatch:
+    """Blocks of any requests, or of none, that earlier steps have computed."""
+
+    id: int
+    blocks: Blocks
+    leases: list[tuple[bytes, int]]  # An encoded `Reserve`, and how many of the blocks it takes.
+
+
+@dataclass
+class Step(KVConnectorMetadata):
+    idle: bool = False
+    loads: dict[int, TransferJob] = field(default_factory=dict)
+    called_off: set[int] = field(default_factory=set)  # Loads whose blocks have been freed.
+    stores: StoreBatch | None = None
+    # Blocks that this step overwrites while a store has yet to read them. None if unknown.
+    overwritten: set[int] | None = field(default_factory=set)
+    seats: dict[int, tuple[Layout, int]] = field(default_factory=dict)  # Sent once.

@@ -4,25 +4,28 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
-from vllm.v1.kv_offload.base import TransferResult
+import numpy as np
+from vllm.v1.kv_offload.base import GPULoadStoreSpec, TransferResult
 
 from ..keeper import protocol as p
 from ..keeper.link import Answer, Link
 from ..rules.units import MIB
-from ..transfer.copier import Copier, Transfer
+from ..transfer.copier import Copier
+from ..transfer.faults import Contained
 from ..transfer.mappings import Mappings
-from ..transfer.plan import DeviceBlocks, join
+from ..transfer.plan import Blocks, blocks_of
 from .jobs import LoadOrder
 
 LOADS_AT_ONCE = 8
 QUEUE_SECONDS = 8.0  # A load that hasn't begun by then is computed instead.
-RAM_STEP_BYTES = 256 * MIB
+RAM_STEP_BYTES = 512 * MIB  # Also the most that one load copies before another gets a turn.
 DISK_STEP_BYTES = 8 * MIB
 STEPS_AHEAD = 16
+BYTES_AHEAD = 2 * RAM_STEP_BYTES  # More would keep the other ranks waiting for their first slots.
 
 
 class _Load(NamedTuple):
@@ -31,96 +34,99 @@ class _Load(NamedTuple):
     begin_by: float
 
 
-def _steps(order: LoadOrder, slot_bytes: int) -> Iterator[tuple[int, int]]:
+def _steps(order: LoadOrder, slot_bytes: int) -> Iterator[range]:
     start = 0
     for on_disk, same in itertools.groupby(order.on_disk):
         end = start + len(list(same))
         blocks = max((DISK_STEP_BYTES if on_disk else RAM_STEP_BYTES) // slot_bytes, 1)
-        yield from ((first, min(first + blocks, end)) for first in range(start, end, blocks))
+        yield from (range(first, min(first + blocks, end)) for first in range(start, end, blocks))
         start = end
 
 
 class Loads:
-    def __init__(
-        self, copier: Copier, mappings: Mappings, enter_thread: Callable[[], None]
-    ) -> None:
+    def __init__(self, copier: Copier, mappings: Mappings) -> None:
         self._copier = copier
         self._mappings = mappings
         # One lane for loads that need the disk, so that a slow drive holds up no others.
-        self._lanes = [
-            ThreadPoolExecutor(LOADS_AT_ONCE, "pendra-load", enter_thread) for _ in range(2)
-        ]
+        self._lanes = [ThreadPoolExecutor(LOADS_AT_ONCE, "pendra-load") for _ in range(2)]
         self._running: dict[int, _Load] = {}
+        self._entered = threading.local()
+        self._loading = Contained("load blocks")
 
-    def start(
-        self, job_id: int, link: Link, order: LoadOrder, blocks: DeviceBlocks, slot_bytes: int
-    ) -> None:
-        steps, called_off = deque(_steps(order, slot_bytes)), threading.Event()
-        # An earlier step may still be zeroing these blocks.
-        mark = self._copier.mark_compute()
+    def start(self, job_id: int, link: Link, order: LoadOrder, targets: GPULoadStoreSpec) -> bool:
+        """In the model's thread, so it does no work that grows with the load."""
+        called_off = threading.Event()
 
-        def load() -> TransferResult:
+        def load(mark: int) -> TransferResult:
             began = time.perf_counter()
-            loaded = self._load(link, order, blocks, steps, mark, called_off)
-            mark.finish()
-            size = int(blocks.block_bytes.sum())
-            return TransferResult(job_id, loaded, size, time.perf_counter() - began)
+            with self._loading:
+                if not hasattr(self._entered, "done"):
+                    self._copier.device.enter_thread()
+                    self._entered.done = True
+                blocks = blocks_of(targets.block_ids, targets.group_sizes)
+                if self._load(link, order, blocks, mark, called_off):
+                    size = int(self._copier.pool.block_bytes[blocks[:, 0]].sum())
+                    return TransferResult(job_id, True, size, time.perf_counter() - began)
+            return TransferResult(job_id, False)
 
-        result = self._lanes[any(order.on_disk)].submit(load)
-        self._running[job_id] = _Load(result, called_off, time.monotonic() + QUEUE_SECONDS)
+        with self._loading:
+            mark = self._copier.marks.set()  # An earlier step may still be zeroing these blocks.
+            result = self._lanes[1 in order.on_disk].submit(load, mark)
+            self._running[job_id] = _Load(result, called_off, time.monotonic() + QUEUE_SECONDS)
+            return True
+        called_off.set()  # If no thread could start, it is queued all the same.
+        return False
 
     def _load(
-        self,
-        link: Link,
-        order: LoadOrder,
-        blocks: DeviceBlocks,
-        steps: deque[tuple[int, int]],
-        mark: Transfer,
-        called_off: threading.Event,
+        self, link: Link, order: LoadOrder, blocks: Blocks, mark: int, called_off: threading.Event
     ) -> bool:
-        """When it returns, no copy can still land."""
-        asked: dict[Answer, tuple[int, int]] = {}  # The lease, and its first block.
+        """When it returns or raises, no copy can still land."""
+        assert len(blocks) == len(order.on_disk)
+        slot_bytes = self._copier.slot_bytes
+        steps = deque(_steps(order, slot_bytes))
+        asked: dict[Answer, tuple[int, range]] = {}  # The lease, and its blocks.
         try:
             while steps or asked:
                 if link.stalled or called_off.is_set():
                     return False
-                while steps and len(asked) < STEPS_AHEAD:
-                    first, last = steps.popleft()
-                    lease, answer = link.ask(p.Fetch(order.keys[first:last], order.private))
-                    asked[answer] = lease, first
+                ahead = sum(len(step) for _, step in asked.values()) * slot_bytes
+                while steps and len(asked) < STEPS_AHEAD and ahead < BYTES_AHEAD:
+                    step = steps.popleft()
+                    fetch = p.Fetch(order.keys(step.start, step.stop), order.private)
+                    lease, answer = link.ask(fetch)
+                    asked[answer], ahead = (lease, step), ahead + len(step) * slot_bytes
                 # In any order: holding slots while waiting for others could deadlock.
-                answered = wait(asked, 0.1, FIRST_COMPLETED).done
-                replies = {asked[answer][1]: answer.result() for answer in answered}
-                grants = {first: r for first, r in replies.items() if isinstance(r, p.Granted)}
-                if p.Refused(p.DAMAGED) in replies.values():
-                    link.tell(p.Distrust(order.keys))
-                if len(grants) < len(replies) or not self._copy(link, blocks, grants, mark):
+                wait(asked, 0.1, FIRST_COMPLETED)
+                taken, places, grant = [], list[int](), p.Granted([], [])
+                for answer in [answer for answer in asked if answer.done()]:
+                    if not isinstance(reply := answer.result(), p.Granted):
+                        if any(a.done() and a.result() == p.Refused(p.DAMAGED) for a in asked):
+                            link.tell(p.Distrust(order.keys(0, len(blocks))))
+                        return False
+                    if len(places) * slot_bytes < RAM_STEP_BYTES / 2:
+                        taken.append(answer)
+                        places += asked[answer][1]
+                        grant.segments += reply.segments
+                        grant.indexes += reply.indexes
+                if taken and not self._copy(link, blocks[np.array(places)], grant, mark):
                     return False
-                for answer in answered:
+                for answer in taken:
                     link.tell(p.Release(asked.pop(answer)[0]))
             return True
         finally:
             for lease, _ in asked.values():
                 link.tell(p.Release(lease))
 
-    def _copy(
-        self, link: Link, blocks: DeviceBlocks, grants: dict[int, p.Granted], mark: Transfer
-    ) -> bool:
-        holds = {
-            first: hold
-            for first, grant in grants.items()
-            if (hold := self._mappings.hold(grant.segments, grant.indexes))
-        }
+    def _copy(self, link: Link, blocks: Blocks, grant: p.Granted, mark: int) -> bool:
+        if (hold := self._mappings.hold(grant.segments, grant.indexes)) is None:
+            return False
         try:
-            # Over a lost link, the slots are no longer ours.
-            if not holds or len(holds) < len(grants) or link.lost.is_set():
-                return not grants
-            pieces = join([blocks.pieces(first, hold.slots) for first, hold in holds.items()])
-            pinned = all(hold.pinned for hold in holds.values())
-            return self._copier.start(pieces, to_host=False, pinned=pinned, after=mark).finish()
+            if link.lost.is_set():  # Then the slots are no longer ours.
+                return False
+            self._copier.inbound.load(blocks, hold, mark)
+            return True
         finally:
-            for hold in holds.values():
-                self._mappings.let_go(hold)
+            self._mappings.let_go(hold)
 
     def finished(self, patience: float) -> list[TransferResult]:
         """Waits up to `patience` seconds for the first."""

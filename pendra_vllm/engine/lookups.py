@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 from concurrent.futures import wait
 
 from ..keeper import protocol as p
-from ..keeper.link import Link
+from ..keeper.link import Answer, Link
 from ..keeper.protocol import Tier
 from ..rules.keys import copy_keys
 from .counts import Counts
@@ -13,7 +13,7 @@ from .grid import Grid
 from .pace import Pace
 from .requests import Question, Tracked
 
-BLOCKING_SECONDS = 0.003  # All that the scheduler itself waits for one answer.
+BLOCKING_SECONDS = 0.003  # All that the scheduler itself waits in one step.
 GIVE_UP_SECONDS = 1.0  # All that a request waits for one.
 FRESH_SECONDS = 2.0
 # Of a much longer prompt, only these are asked about first, so that a miss costs next to nothing.
@@ -44,6 +44,10 @@ class Lookups:
         self._pace = pace
         self._counts = counts
         self._opening = OPENING_BLOCKS * max(grid.block_tokens.values())
+        self._blocked_seconds = 0.0
+
+    def step_ended(self) -> None:
+        self._blocked_seconds = 0.0
 
     def ask(self, tracked: Tracked, whole: bool = False) -> None:
         tracked.found, tracked.tiers = None, {}
@@ -76,8 +80,8 @@ class Lookups:
                 self.ask(tracked)
             block = True
         while (question := tracked.question) is not None:
-            if block:
-                wait([question.answer], BLOCKING_SECONDS)
+            if block and not question.answer.done():
+                self._block_on(question.answer, tracked)
             if question.answer.done():
                 self._read(tracked, question)
                 block = True
@@ -90,6 +94,12 @@ class Lookups:
         if self._link_for(tracked) is None:
             tracked.tiers = {}
         return True
+
+    def _block_on(self, answer: Answer, tracked: Tracked) -> None:
+        if (seconds := BLOCKING_SECONDS - self._blocked_seconds) > 0 and self._link_for(tracked):
+            began = time.monotonic()
+            wait([answer], seconds)
+            self._blocked_seconds += time.monotonic() - began
 
     def _read(self, tracked: Tracked, question: Question) -> None:
         tracked.question = None

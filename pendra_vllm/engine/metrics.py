@@ -36,6 +36,7 @@ DEFINITIONS: dict[str, OffloadingMetricMetadata] = {
     "pendra_kv_limit_bytes": Gauge("What the tier may hold now.", _TIER),
     "pendra_kv_tier_up": Gauge("1 if the tier is on and working.", _TIER),
     "pendra_kv_keeper_up": Gauge("1 if the keeper answers."),
+    "pendra_kv_uncached": Gauge("1 if this engine has stopped using the tiers.", ("why",)),
     "pendra_kv_pending_writes": Gauge("Blocks on their way to the disk."),
     "pendra_kv_disk_written_bytes": Counter("Bytes written to the disk tier."),
     "pendra_kv_disk_errors": Counter("Disk errors.", ("kind",)),
@@ -135,7 +136,10 @@ class PendraMetrics(OffloadPromMetrics):
             if status and engine:
                 tiers["gpu"] = engine.tiers["gpu"]
                 used = {"off": (), "memory": ("ram",), "memory+nvme": ("ram", "disk")}[engine.mode]
-                tiers |= {name: status.tiers[name] for name in used}
+                if engine.problem:
+                    stats.set_gauge("pendra_kv_uncached", 1, (engine.problem,))
+                else:
+                    tiers |= {name: status.tiers[name] for name in used}
             for name, tier in tiers.items():
                 stats.set_gauge("pendra_kv_held_bytes", tier.held_bytes or 0, (name,))
                 stats.set_gauge("pendra_kv_limit_bytes", tier.limit_bytes or 0, (name,))

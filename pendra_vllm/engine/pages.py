@@ -1,4 +1,4 @@
-"""Narrows packed rows to each KV group's own pages.
+"""Finds each KV group's pages in the pool, and narrows packed rows to them.
 
 Where layers interleave within a block, vLLM offers the whole row for every group. The rest of
 the row holds whatever its last owner left, and that may have been a private request. vLLM also
@@ -10,8 +10,29 @@ from collections.abc import Mapping
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import get_offloading_group_ids
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import OffloadingConnectorWorker
 from vllm.v1.kv_cache_interface import KVCacheConfig, group_kernel_blocks
 from vllm.v1.kv_offload.base import CanonicalKVCacheRef, CanonicalKVCaches, CanonicalKVCacheTensor
+
+from ..transfer.plan import Pool
+
+
+class PageFinder(OffloadingConnectorWorker):
+    """vLLM's own worker, only as far as it describes the pool."""
+
+    def _init_worker(self, kv_caches: CanonicalKVCaches) -> None:
+        self._caches = kv_caches
+
+    def find(self, layers: dict[str, torch.Tensor]) -> tuple[Pool, bool]:
+        """The pool, and whether its blocks hold only their own request's bytes."""
+        self.register_kv_caches(layers)
+        caches = self._caches
+        only_own_bytes = narrow_packed_rows(caches, layers, self.kv_cache_config)
+        groups = [
+            [caches.tensors[ref.tensor_idx].tensor[:, : ref.page_size_bytes] for ref in refs]
+            for refs in caches.group_data_refs
+        ]
+        return Pool(groups), only_own_bytes
 
 
 def _is_one_piece(page: torch.Tensor) -> bool:

@@ -84,6 +84,14 @@ class Requests:
         self.epoch: str | None = None  # Set once the weights may have changed in place.
 
     def admit(self, request: Request, has_partial_tails: bool) -> Tracked:
+        # First, since vLLM's own code needs it even if the rest should fail.
+        params, capped = request.kv_transfer_params, False
+        if not isinstance(params, dict):
+            request.kv_transfer_params = None
+        elif capped := has_partial_tails and params.get("max_offload_tokens") is not None:
+            # Below a partial tail, it trips an assertion that ends the engine.
+            request.kv_transfer_params = params | {"max_offload_tokens": None}
+
         extra = (request.sampling_params and request.sampling_params.extra_args) or {}
         own = request.abort_immediately or request.resumable  # vLLM made it, past our guard.
         verdict = verdict_on(request)
@@ -92,25 +100,19 @@ class Requests:
                 "Pendra keeps these requests off the disk: they come through a front end where "
                 "it can't see private markers (Rust, gRPC, or AsyncLLM without vLLM's HTTP app)."
             )
-        params = request.kv_transfer_params
         split = bool(self._options.get(SPLITS) and params)
-        private = marked = (
+        marked = (
             verdict != "public"
             or carries_marker(extra)
             or salt_is_private(request.cache_salt)
             or (split and not self._options.get(SAVE_SPLIT))  # Its proxy may have overwritten one.
         )
-        if not isinstance(params, dict):
-            request.kv_transfer_params = None
-        elif has_partial_tails and params.get("max_offload_tokens") is not None:
-            # Below a partial tail, it trips an assertion that ends the engine.
-            request.kv_transfer_params, private = params | {"max_offload_tokens": None}, True
-
         adapter = request.lora_request and self.adapters.for_request(request.lora_request)
         never_again = bool(self.unsavable or self.epoch or (adapter and not adapter.identified))
         digest = adapter.digest if adapter else None
         salt = salt_digest(request.cache_salt)
-        tracked = Tracked(request, private or never_again, salt, self.epoch, digest, marked, split)
+        private = marked or capped or never_again
+        tracked = Tracked(request, private, salt, self.epoch, digest, marked, split)
         self.by_id[request.request_id] = tracked
         # Past our front end, nothing keeps a client's media ids to this run.
         unscoped = verdict is None or self._shares_media_ids

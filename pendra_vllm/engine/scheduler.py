@@ -1,18 +1,59 @@
-"""vLLM's offloading scheduler, with its walk over a prompt's known hits done in one go."""
+"""vLLM's offloading scheduler. It chooses the blocks; our batches carry and fence the stores."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
+    OffloadingConnectorMetadata,
+    OffloadingWorkerMetadata,
+    TransferJob,
+)
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import (
     OffloadingConnectorScheduler,
 )
-from vllm.v1.kv_offload.base import OffloadKey, ReqContext
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import RequestOffloadState
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.store_triggers import on_compute
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_offload.base import (
+    GPULoadStoreSpec,
+    OffloadingSpec,
+    OffloadKey,
+    ReqContext,
+    StoreTrigger,
+)
+from vllm.v1.outputs import KVConnectorOutput
 
+from .batches import Batches, Offer
+from .jobs import Step
 from .manager import PendraManager
+
+_NOTHING_NEW = on_compute._OfferResult(done=True)
+
+
+class _OnCompute(on_compute.OnComputeStoreHandler):
+    def _offer(
+        self, req_status: RequestOffloadState, scheduler_output: Any, sink: Any, *, drain: bool
+    ) -> on_compute._OfferResult:
+        """Most steps of a decode end no block. Seeing that costs a tenth of vLLM's own search."""
+        request = req_status.req
+        if drain or (offered := self._next_stored_chunk_idxs.get(request.request_id)) is None:
+            return super()._offer(req_status, scheduler_output, sink, drain=drain)
+        for group, chunks in zip(self._config.kv_group_configs, offered, strict=True):
+            if len(request.block_hashes) // group.hashes_per_chunk > chunks:
+                return super()._offer(req_status, scheduler_output, sink, drain=drain)
+        return _NOTHING_NEW
 
 
 class PendraScheduler(OffloadingConnectorScheduler):
     manager: PendraManager
+
+    def __init__(self, spec: OffloadingSpec, config: VllmConfig, caches: KVCacheConfig) -> None:
+        super().__init__(spec, config, caches)
+        self._store_handlers[_OnCompute.trigger] = _OnCompute(self.config, self._events_tracker)
+        self.batches = Batches(self.config.num_workers)
+        self._already_whole: set[int] = set()  # Of this step's store jobs.
 
     def _maximal_prefix_lookup(
         self,
@@ -24,6 +65,7 @@ class PendraScheduler(OffloadingConnectorScheduler):
         *,
         probe: Any,
     ) -> int | None:
+        """Its walk over a prompt's known hits is done in one go."""
         assert isinstance(keys, Sequence)
         hits = self.manager.leading_hits(keys, req_context)
         probe.readable_keys.update(hits)
@@ -37,3 +79,54 @@ class PendraScheduler(OffloadingConnectorScheduler):
         )
         probe.num_readable_prefix_chunks += len(hits)
         return None if rest is None else len(hits) + rest
+
+    def _track_store_job(
+        self,
+        req_id: str,
+        keys: Collection[OffloadKey],
+        *,
+        trigger: StoreTrigger,
+        fenced_block_ids: list[int] | None,
+        deferred_fence_block_ids: list[int] | None,
+    ) -> int:
+        """Not tracked by vLLM, which would fence a whole job for the sake of one block."""
+        job_id = self._generate_job_id()
+        if not fenced_block_ids and self._req_status[req_id].req.is_finished():
+            self._already_whole.add(job_id)
+        return job_id
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
+        written = self._current_batch_write_candidate_block_ids  # The next call fills it in.
+        meta = super().build_connector_meta(scheduler_output)
+        assert isinstance(meta, OffloadingConnectorMetadata)
+        idle = not scheduler_output.total_num_scheduled_tokens
+        step = Step(idle, meta.load_jobs, meta.jobs_to_flush or set(), overwritten=None)
+        with self.manager.contained:
+            # A finished request's blocks may be reused in this very step. Others it still makes.
+            while self._already_whole:
+                self._add(meta.store_jobs.pop(self._already_whole.pop()))
+            step.stores, step.overwritten = self.batches.take(written, hurry=idle)
+            for job in meta.store_jobs.values():
+                self._add(job)
+            return step
+        with self.manager.contained:  # Nothing says any longer that the pool still holds them.
+            self.batches.drop_unsent()
+        return step
+
+    def _add(self, job: TransferJob) -> None:
+        offer, source = job.dst_spec, job.src_spec
+        assert isinstance(offer, Offer) and isinstance(source, GPULoadStoreSpec)
+        groups = [group for group, size in enumerate(source.group_sizes) for _ in range(size)]
+        assert len(groups) == len(offer.span.keys)
+        self.batches.add(offer, groups, source.block_ids.tolist())
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        if isinstance(meta := connector_output.kv_connector_worker_meta, OffloadingWorkerMetadata):
+            for id in [id for id in meta.completed_jobs if id < 0]:
+                ranks = meta.completed_jobs.pop(id)
+                with self.manager.contained:
+                    self.batches.reported(id, ranks)
+        super().update_connector_output(connector_output)
+
+    def has_pending_push_work(self) -> bool:
+        return self.batches.pending or super().has_pending_push_work()

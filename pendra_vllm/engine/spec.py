@@ -1,6 +1,5 @@
-"""Hands vLLM's offloading connector our manager and worker."""
+"""Hands vLLM's offloading scheduler our manager, and its metrics our definitions."""
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.kv_offload.base import (
@@ -18,15 +17,9 @@ from .metrics import DEFINITIONS
 class PendraSpec(OffloadingSpec):
     """vLLM gives a spec only the narrow config, so the connector builds the parts."""
 
-    def __init__(
-        self,
-        config: OffloadingConfig,
-        manager: OffloadingManager | None = None,
-        build_worker: Callable[[CanonicalKVCaches], OffloadingWorker] | None = None,
-    ) -> None:
+    def __init__(self, config: OffloadingConfig, manager: OffloadingManager | None = None) -> None:
         super().__init__(config)
         self._manager = manager
-        self._build_worker = build_worker
 
     @classmethod
     def build_metric_definitions(
@@ -39,5 +32,4 @@ class PendraSpec(OffloadingSpec):
         return self._manager
 
     def get_worker(self, kv_caches: CanonicalKVCaches) -> OffloadingWorker:
-        assert self._build_worker is not None
-        return self._build_worker(kv_caches)
+        raise NotImplementedError("The connector drives our worker itself.")

@@ -1,153 +1,228 @@
-"""Stores, driven from the model thread. Slots are asked for before the copy is due."""
+"""Stores. A thread of ours leases the slots and copies; the model's thread marks and fences."""
 
-import ctypes
+import queue
+import threading
 import time
-from collections.abc import Collection
-from concurrent.futures import wait
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 
+import msgspec
 from vllm.v1.kv_offload.base import TransferResult
 
 from ..keeper import protocol as p
 from ..keeper.link import Answer, Link
-from ..rules.units import MIB
-from ..transfer.copier import Copier, Transfer
+from ..rules.units import GB
+from ..transfer.copier import Copier
+from ..transfer.faults import Contained
 from ..transfer.mappings import Hold, Mappings
-from ..transfer.plan import DeviceBlocks, Pieces, join
-from .jobs import StoreOrder
+from ..transfer.outbound import Move, Place
+from ..transfer.runtime import Stream
+from .jobs import StoreBatch
 
-STEP_BYTES = 32 * MIB  # So that a store larger than the RAM tier can stream through it.
-# From the asking, for blocks that are about to be overwritten.
-FENCE_PATIENCE_SECONDS = 0.02
-PINNING_PATIENCE_SECONDS = 1.0
+# Waiting in CUDA would spin. Each look takes the GIL, so look often only while the model waits.
+POLL_SECONDS, FENCE_POLL_SECONDS, KEEPER_POLL_SECONDS = 0.002, 0.0002, 0.1
+# For slots, when the ring is full: this, and as long as computing the blocks again would take.
+SLOT_PATIENCE_SECONDS, PREFILL_BYTES_A_SECOND = 0.02, 4 * GB
+FENCE_SECONDS = 10.0  # Most of a fence is the step before it, which the GPU has yet to end.
 
 
 @dataclass(eq=False)
-class _Job:
+class _Batch:
+    order: StoreBatch
     link: Link
-    slot_bytes: int
-    asked_at: float
-    asked: dict[Answer, tuple[int, int]]  # The lease, and its first block.
-    blocks: DeviceBlocks | None = None  # Known once vLLM submits the job.
-    copying: int = 0
-    commits: list[Answer] = field(default_factory=list)
+    began_at: float = field(default_factory=time.monotonic)
+    spoiled: set[int] = field(default_factory=set)  # Overwritten with no fence. Model's thread.
+    leases: list["_Lease"] = field(default_factory=list)
+    commit: Answer | None = None  # Of its last lease. With that, any later lookup finds it.
     size: int = 0
 
-    def is_young(self) -> bool:
-        return time.monotonic() - self.asked_at < PINNING_PATIENCE_SECONDS
+
+@dataclass(eq=False)
+class _Lease:
+    id: int
+    moves: list[Move]
+    hold: Hold | None = None  # Once granted.
 
 
 @dataclass
-class _Part:
-    job: _Job
-    lease: int
-    hold: Hold
+class _Fence:
+    moves: list[Move]
+    streams: Future[list[Stream]]
+    began_at: float = field(default_factory=time.monotonic)
 
 
 class Stores:
     def __init__(self, copier: Copier, mappings: Mappings) -> None:
-        self._copier = copier
-        self._mappings = mappings
-        self._jobs: dict[int, _Job] = {}
-        self._transfers: dict[Transfer, list[_Part]] = {}
-        self._unplaced: list[int] = []
+        self._copier, self._outbound, self._mappings = copier, copier.outbound, mappings
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._results: deque[TransferResult] = deque()
+        self._unreported: dict[int, _Batch] = {}  # The model's thread's.
+        self._batches: list[_Batch] = []  # From here on, the store thread's.
+        self._fence: _Fence | None = None
+        self._ordering = Contained("order a store with the model's work")
+        self._thread = threading.Thread(target=self._work, name="pendra-store", daemon=True)
+        self._thread.start()
 
-    def expect(self, job_id: int, link: Link, order: StoreOrder, slot_bytes: int) -> None:
-        asked, blocks = {}, max(STEP_BYTES // slot_bytes, 1)
-        for first in range(0, len(order.keys), blocks):
-            keys, position = order.keys[first : first + blocks], order.position + first
-            lease, answer = link.ask(
-                p.Reserve(keys, order.private, order.chain, position, order.salt)
-            )
-            asked[answer] = lease, first
-        self._jobs[job_id] = _Job(link, slot_bytes, time.monotonic(), asked)
+    # In the model's thread.
 
-    def submit(self, job_id: int, blocks: DeviceBlocks) -> None:
-        if job := self._jobs.get(job_id):
-            job.blocks = blocks
-        else:
-            self._unplaced.append(job_id)
+    def submit(self, order: StoreBatch, link: Link) -> bool:
+        with self._ordering:
+            mark = self._copier.marks.set()
+            self._unreported[order.id] = batch = _Batch(order, link)
+            self._inbox.put(partial(self._begin, batch, mark))
+            return True
+        return False
 
-    def start_copies(self, urgent: Collection[_Job] = ()) -> None:
-        """One batch for all that has both its blocks and its slots."""
-        parts: list[_Part] = []
-        pieces: list[Pieces] = []
-        for job in self._jobs.values():
-            if job.blocks is None:
-                continue
-            for answer in [answer for answer in job.asked if answer.done()]:
-                reply, hold = answer.result(), None
-                if isinstance(reply, p.Granted):
-                    hold = self._mappings.hold(reply.segments, reply.indexes)
-                # A copy to pageable memory blocks this thread, so it waits for the pinning.
-                early = hold and not hold.prepared and job not in urgent and job.is_young()
-                if hold and (early or job.link.lost.is_set()):  # Lost, its slots aren't ours.
-                    self._mappings.let_go(hold)
-                    hold = None
-                if early:
-                    continue
-                lease, first = job.asked.pop(answer)
-                if hold is None:
-                    job.link.tell(p.Release(lease))
-                    continue
-                _blank_padding(job.blocks, first, hold, job.slot_bytes)
-                parts.append(_Part(job, lease, hold))
-                pieces.append(job.blocks.pieces(first, hold.slots))
-                job.copying += 1
-                job.size += int(pieces[-1].sizes.sum())
-        if parts:
-            pinned = all(part.hold.pinned for part in parts)
-            self._transfers[self._copier.start(join(pieces), to_host=True, pinned=pinned)] = parts
-
-    def fence(self, job_ids: set[int]) -> list[Transfer]:
-        """Their blocks are about to be overwritten: what has no slots by now is dropped."""
-        jobs = {self._jobs[job_id] for job_id in job_ids & self._jobs.keys()}
-        for job in jobs:
-            patience = job.asked_at + FENCE_PATIENCE_SECONDS - time.monotonic()
-            if patience > 0 and not job.link.stalled:
-                wait(job.asked, patience)
-        self.start_copies(urgent=jobs)
-        for job in jobs:
-            self._drop_unplaced(job)
-        return [t for t, parts in self._transfers.items() if any(x.job in jobs for x in parts)]
-
-    def _drop_unplaced(self, job: _Job) -> None:
-        while job.asked:
-            job.link.tell(p.Release(job.asked.popitem()[1][0]))
+    def fence(self, blocks: set[int] | None) -> None:
+        """Lets the model overwrite these blocks, or any if None. Its stream waits, not this."""
+        if not self._unreported:
+            return
+        if blocks is not None:
+            with self._ordering:
+                streams: Future[list[Stream]] = Future()
+                self._inbox.put(partial(self._begin_fence, blocks, streams))
+                for stream in streams.result(FENCE_SECONDS):
+                    stream.make_compute_wait()
+                return
+        for batch in self._unreported.values():
+            batch.spoiled.update(blocks or batch.order.blocks[:, 1].tolist())
 
     def finished(self) -> list[TransferResult]:
-        """A dropped store still succeeds: the keeper alone knows what it holds."""
-        for transfer in [transfer for transfer in self._transfers if transfer.done()]:
-            copied = transfer.finish()
-            for part in self._transfers.pop(transfer):
-                self._mappings.let_go(part.hold)
-                part.job.copying -= 1
-                part.job.commits.append(part.job.link.ask(p.Release(part.lease, copied))[1])
-        self.start_copies()
-        results = [TransferResult(job_id, True) for job_id in self._unplaced]
-        self._unplaced.clear()
-        for job_id, job in list(self._jobs.items()):
-            if stalled := job.link.stalled:
-                self._drop_unplaced(job)
-            # Once the keeper has acknowledged it, any later lookup finds it.
-            committed = stalled or all(commit.done() for commit in job.commits)
-            if job.blocks is not None and committed and not job.asked and not job.copying:
-                del self._jobs[job_id]
-                results.append(
-                    TransferResult(job_id, True, job.size, time.monotonic() - job.asked_at)
-                )
+        """A dropped store succeeds too: the keeper alone knows what it holds."""
+        results = []
+        while self._results:
+            results.append(result := self._results.popleft())
+            del self._unreported[result.job_id]
         return results
 
     def close(self) -> None:
-        for transfer in self.fence(set(self._jobs)):
-            transfer.stream.synchronize()
-        self.finished()
+        deadline = time.monotonic() + 1
+        while len(self._results) < len(self._unreported) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        self._inbox.put(None)
+        self._thread.join(5)
+
+    # In the store thread.
+
+    def _work(self) -> None:
+        storing, entered = Contained("store blocks"), False
+        while (event := self._next_event()) is not None:
+            with storing:
+                event()
+                if not entered:
+                    self._copier.device.enter_thread()
+                    entered = True
+                if self._inbox.empty():
+                    self._advance()
+                continue
+            with storing:
+                self._abandon()
+        self._abandon()
+
+    def _next_event(self) -> Callable[[], None] | None:
+        seconds = KEEPER_POLL_SECONDS if self._batches else None
+        if self._fence or self._outbound.is_busy:
+            seconds = FENCE_POLL_SECONDS if self._fence else POLL_SECONDS
+        try:
+            return self._inbox.get(timeout=seconds)
+        except queue.Empty:
+            return _nothing
+
+    def _begin(self, batch: _Batch, mark: int) -> None:
+        self._batches.append(batch)
+        moves = [Move(group, id, mark) for group, id in batch.order.blocks.tolist()]
+        start = 0
+        for reserve, count in batch.order.leases:
+            id, answer = batch.link.ask(msgspec.Raw(reserve))
+            batch.leases.append(lease := _Lease(id, moves[start : start + count]))
+            start += count
+            answer.add_done_callback(partial(self._post_answer, batch, lease))
+
+    def _post_answer(self, batch: _Batch, lease: _Lease, answer: Answer) -> None:
+        self._inbox.put(partial(self._answered, batch, lease, answer.result()))
+
+    def _answered(self, batch: _Batch, lease: _Lease, reply: p.Reply) -> None:
+        if lease not in batch.leases:
+            return
+        if isinstance(reply, p.Granted) and not batch.link.lost.is_set():
+            lease.hold = self._mappings.hold(reply.segments, reply.indexes)
+        if (hold := lease.hold) is None:
+            self._drop(lease.moves)
+            return
+        for move, slot, pinned in zip(lease.moves, hold.addresses, hold.pinned, strict=True):
+            self._outbound.send(move, slot, pinned) if slot else self._outbound.drop(move)
+
+    def _drop(self, moves: list[Move]) -> None:
+        for move in moves:
+            self._outbound.drop(move)
+
+    def _begin_fence(self, blocks: set[int], streams: Future[list[Stream]]) -> None:
+        leases = (lease for batch in self._batches for lease in batch.leases)
+        moves = [move for lease in leases for move in lease.moves if move.block in blocks]
+        self._fence = _Fence(moves, streams)
+
+    def _advance(self) -> None:
+        left = self._outbound.advance(self._fence.moves if self._fence else ())
+        if self._fence:
+            self._advance_fence(self._fence, left)
+        for batch in list(self._batches):
+            stalled = batch.link.stalled
+            for lease in list(batch.leases):
+                if stalled and lease.hold is None:
+                    self._drop(lease.moves)
+                if all(move.has_ended for move in reversed(lease.moves)):
+                    self._release(batch, lease)
+            if not batch.leases and (stalled or batch.commit is None or batch.commit.done()):
+                self._end(batch)
+
+    def _advance_fence(self, fence: _Fence, left: list[Move]) -> None:
+        if unplaced := [move for move in left if not move.slot]:
+            worth = len(unplaced) * self._copier.slot_bytes / PREFILL_BYTES_A_SECOND
+            if time.monotonic() - fence.began_at > SLOT_PATIENCE_SECONDS + worth:
+                self._drop(unplaced)
+        if not left:
+            self._fence = None
+            fence.streams.set_result(self._outbound.streams_of(fence.moves))
+
+    def _release(self, batch: _Batch, lease: _Lease) -> None:
+        batch.leases.remove(lease)
+        lost: list[int] = []
+        if hold := lease.hold:
+            self._mappings.let_go(hold)
+            for place, (move, slot) in enumerate(zip(lease.moves, hold.addresses, strict=True)):
+                if slot and (move.place is not Place.SLOT or move.block in batch.spoiled):
+                    lost.append(place)
+                elif slot:
+                    batch.size += self._copier.slot_bytes
+        release = p.Release(lease.id, hold is not None, lost)
+        if batch.leases:
+            batch.link.tell(release)
+        else:
+            batch.commit = batch.link.ask(release)[1]
+            batch.commit.add_done_callback(lambda _: self._inbox.put(_nothing))
+
+    def _end(self, batch: _Batch) -> None:
+        self._batches.remove(batch)
+        seconds = time.monotonic() - batch.began_at
+        self._results.append(TransferResult(batch.order.id, True, batch.size, seconds))
+
+    def _abandon(self) -> None:
+        """Drops whatever hasn't reached its slot."""
+        self._outbound.recover()
+        for batch in list(self._batches):
+            try:
+                for lease in list(batch.leases):
+                    self._drop(lease.moves)
+                    self._release(batch, lease)
+            finally:
+                self._end(batch)
+        if fence := self._fence:
+            self._fence = None
+            fence.streams.set_result([])
 
 
-def _blank_padding(blocks: DeviceBlocks, first: int, hold: Hold, slot_bytes: int) -> None:
-    """Whole slots go to disk, and this one's last owner may have been private."""
-    addresses = hold.slots.addresses
-    used = blocks.block_bytes[first : first + len(addresses)]
-    padded = (used < slot_bytes) & (addresses != 0)
-    for address, size in zip(addresses[padded].tolist(), used[padded].tolist(), strict=True):
-        ctypes.memset(address + size, 0, slot_bytes - size)
+def _nothing() -> None:
+    """An event that only wakes the store thread."""

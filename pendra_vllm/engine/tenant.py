@@ -12,6 +12,7 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVEventBatch
 from vllm.logger import init_logger
 from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.config import OffloadingConfig
 
@@ -20,6 +21,7 @@ from ..keeper.client import KeeperClient
 from ..keeper.home import Home, own_variables
 from ..keeper.link import KeeperError, Link, call_keeper
 from ..rules.units import show_size
+from ..transfer.faults import Contained
 from .counts import Counts
 from .events import Events
 from .facts import engine_facts
@@ -64,6 +66,7 @@ class Tenant:
         self.events: Events | None = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
             self.events = Events(self._publish)
+        self.reporting = Contained("report")
         self._config = config
         self._caches = caches
         self._offloading = offloading
@@ -76,6 +79,9 @@ class Tenant:
         if self._thread is not None:  # vLLM gathers the reports again after each wake-up.
             return
         self.footprint = footprint_of(shards)
+        if failed := next((shard for shard in shards if shard.problem), None):
+            self.manager.problem = f"the self-check failed on rank {failed.rank}: {failed.problem}"
+            logger.warning("Pendra serves uncached: %s.", self.manager.problem)
         self._thread = threading.Thread(
             target=self._run, args=(shards,), name="pendra-tenant", daemon=True
         )
@@ -85,6 +91,20 @@ class Tenant:
         self.client.wait_until_connected(START_PATIENCE_SECONDS)
 
     def _run(self, shards: Sequence[Shard]) -> None:
+        with self.manager.contained:
+            self._identify(shards)
+        self._identified.set()
+        announced = False
+        while True:
+            with self.reporting:
+                self.report()
+                if self.events:
+                    self.events.follow(self.client.link)
+                announced = announced or bool(self.manager.problem) or self._announce()
+            if self._closing.wait(REPORT_SECONDS):
+                return
+
+    def _identify(self, shards: Sequence[Shard]) -> None:
         facts, replicated = (
             engine_facts(self._config, self._caches),
             self._offloading.replicated_layout,
@@ -102,15 +122,9 @@ class Tenant:
         self.manager.pace.block_bytes = identity.layout.block_bytes
         self.identity = identity  # Before any job, which needs the workers seated.
         self.client.attach(p.Attach(identity.layout))
-        self._identified.set()
-        announced = False
-        while True:
-            self.report()
-            if self.events:
-                self.events.follow(self.client.link)
-            announced = announced or self._announce()
-            if self._closing.wait(REPORT_SECONDS):
-                return
+        # The workers hear of it in a step, and then pin. An idle engine would take none.
+        if (inputs := getattr(self.core(), "input_queue", None)) is not None:
+            inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))
 
     def _publish(self, batch: KVEventBatch) -> None:
         with contextlib.suppress(RuntimeError):  # It is closed: the engine is stopping.
@@ -151,8 +165,8 @@ class Tenant:
         )
         asked, _, note = self._offloading.extra_config.get(DENSITY, ("standard", False, None))
         index = self._offloading.parallel.data_parallel_index
-        lost = self.divergences.lost_tokens, self.divergences.recent
-        report = p.Report(index, self.counts.tiers, density, asked, note, self.footprint, *lost)
+        rest = self.divergences.lost_tokens, self.divergences.recent, self.manager.problem
+        report = p.Report(index, self.counts.tiers, density, asked, note, self.footprint, *rest)
         if (sending := (link, msgspec.msgpack.encode(report))) != self._reported:
             self._reported = sending
             link.tell(report)

@@ -1,146 +1,179 @@
-"""The worker side: moves blocks between this rank's pool and the keeper's segments."""
+"""The worker side: moves blocks between this rank's pool and the keeper's segments.
 
-from collections.abc import Callable, Mapping
+vLLM calls it on the model's thread, so it only hands work to our own threads, and never raises.
+"""
 
-import numpy as np
-import torch
-from vllm.platforms import current_platform
-from vllm.v1.kv_offload.base import (
-    CanonicalKVCaches,
-    DevicePointers,
-    LoadStoreSpec,
-    OffloadingWorker,
-    TransferResult,
-)
-from vllm.v1.kv_offload.cpu.platforms.factory import get_device_runtime
+import contextlib
+import time
+
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.logger import init_logger
+from vllm.v1.kv_offload.base import GPULoadStoreSpec, TransferResult
 
 from ..keeper import protocol as p
 from ..keeper.client import KeeperClient
-from ..keeper.home import Home
+from ..keeper.home import Home, own_variables
 from ..keeper.link import Link
-from ..rules.keys import Layout
+from ..rules.units import GB, PAGE, round_up
 from ..transfer.copier import Copier
-from ..transfer.device import Runtime
+from ..transfer.cpu import leave_model_core
+from ..transfer.faults import Contained
 from ..transfer.mappings import Mappings
-from ..transfer.plan import DeviceBlocks
-from .jobs import LoadOrder, StoreOrder
+from ..transfer.plan import Pool
+from ..transfer.selfcheck import Speeds, self_check
+from . import devices
+from .jobs import LoadOrder, Step
 from .loads import Loads
 from .stores import Stores
 
-# An engine with only a load to wait for would spin, and take a core from that load.
+logger = init_logger("vllm.pendra")
+
+# On a CPU, an engine with only a load to wait for would spin, and take a core from that load.
 IDLE_PATIENCE_SECONDS = 0.005
 
 
-def _runtime(model_is_idle: Callable[[], bool]) -> Runtime:
-    if current_platform.is_cpu():
-        from ..transfer.cpu import CpuRuntime
+class Transfers:
+    """All that a rank has once its self-check has passed."""
 
-        return CpuRuntime(model_is_idle)
-    runtime = get_device_runtime()
-    if not runtime.capabilities.cpu_offload:
-        raise ValueError(f"Pendra can't run on {current_platform.device_name}: vLLM can't copy KV.")
-    return runtime
+    def __init__(self, pool: Pool, config: VllmConfig, engine_id: str) -> None:
+        self.model_is_idle = False
+        page = next(page for pages in pool.groups for page in pages)
+        device = devices.open_device(page.device, config, lambda: self.model_is_idle)
+        with contextlib.ExitStack() as stack:
+            self.copier = Copier(device, pool, max(round_up(int(pool.block_bytes.max())), PAGE))
+            stack.callback(self.copier.ring.close)
+            self.mappings = Mappings(device, self.copier.ring.is_pinned)
+            stack.callback(self.mappings.close)
+            self._log_speeds(*self_check(self.copier, self.mappings))
+            callbacks = self._on_push, self.mappings.remove_all, leave_model_core
+            home = Home.from_environ()
+            self.client = KeeperClient(home, own_variables(), "worker", engine_id, *callbacks)
+            stack.callback(self.client.close)
+            self.stores = Stores(self.copier, self.mappings)
+            stack.callback(self.stores.close)
+            self.loads = Loads(self.copier, self.mappings)
+            stack.callback(self.loads.close)
+            self.close = stack.pop_all().close
 
+    def _log_speeds(self, direct: Speeds | None, ring: Speeds) -> None:
+        def shown(speeds: Speeds) -> str:
+            return f"{speeds.store / GB:.1f} GB/s to RAM and {speeds.load / GB:.1f} GB/s back"
 
-def _thread_entry(device: torch.device) -> Callable[[], None]:
-    if device.type == "cpu":
-        from ..transfer.cpu import leave_model_core
-
-        return leave_model_core
-    return lambda: torch.accelerator.set_device_index(device.index)
-
-
-def _numa_node(device: torch.device) -> int | None:
-    find = getattr(type(current_platform), "get_device_numa_node", None)
-    return find(device.index) if find else None
-
-
-def _device_blocks(pointers: DevicePointers) -> DeviceBlocks:
-    """vLLM lists them by group, then page, then block."""
-    groups, start = [], 0
-    addresses, sizes = pointers.ptrs.view(np.int64), pointers.sizes.view(np.int64)
-    counts = zip(pointers.group_block_counts, pointers.group_data_ref_counts, strict=True)
-    for blocks, pages in counts:
-        if blocks:
-            end = start + blocks * pages
-            groups.append((addresses[start:end].reshape(pages, blocks).T, sizes[start:end:blocks]))
-            start = end
-    return DeviceBlocks(groups)
-
-
-class PendraWorker(OffloadingWorker):
-    def __init__(
-        self, caches: CanonicalKVCaches, home: Home, variables: Mapping[str, str], engine_id: str
-    ) -> None:
-        self.page_sizes = [[ref.page_size_bytes for ref in g] for g in caches.group_data_refs]
-        self._model_is_idle = False
-        self._patience = 0.0
-        self._device = caches.tensors[0].tensor.device
-        self._slot_bytes = 0
-        runtime, enter_thread = _runtime(lambda: self._model_is_idle), _thread_entry(self._device)
-        copier = Copier(runtime, [size for sizes in self.page_sizes for size in sizes])
-        self._mappings = Mappings(runtime, enter_thread)
-        self._loads = Loads(copier, self._mappings, enter_thread)
-        self._stores = Stores(copier, self._mappings)
-        callbacks = self._on_push, self._mappings.remove_all, enter_thread
-        self.client = KeeperClient(home, variables, "worker", engine_id, *callbacks)
-
-    def attach(self, layout: Layout, shard: int) -> None:
-        self._slot_bytes = layout.slot_bytes[shard]
-        self.client.attach(p.Attach(layout, shard, _numa_node(self._device)))
+        if direct and self.copier.ring.is_pinned:
+            logger.info(
+                "Pendra's self-check passed. Pinned: %s. Through the ring: %s.",
+                *map(shown, (direct, ring)),
+            )
+        elif self.copier.device.is_gpu:
+            logger.warning("Pendra's self-check passed, but RAM isn't pinned: %s.", shown(ring))
+        else:
+            logger.info("Pendra's self-check passed: %s.", shown(direct or ring))
 
     def _on_push(self, link: Link, push: p.Map | p.Unmap, fd: int) -> None:
         if isinstance(push, p.Map):
-            self._mappings.add(push.segment, fd, push.slots, push.slot_bytes)
+            self.mappings.add(push.segment, fd, push.slots, push.slot_bytes)
         else:
-            self._mappings.remove(push.segment, lambda: link.tell(p.Unmapped(push.segment)))
+            self.mappings.remove(push.segment, lambda: link.tell(p.Unmapped(push.segment)))
 
-    def begin_step(self, idle: bool) -> None:
-        self._model_is_idle, self._patience = idle, IDLE_PATIENCE_SECONDS * idle
 
-    def expect_store(self, job_id: int, order: LoadStoreSpec) -> None:
-        assert isinstance(order, StoreOrder)
-        if link := self.client.link:
-            self._stores.expect(job_id, link, order, self._slot_bytes)
+class PendraWorker:
+    def __init__(self, pool: Pool, config: VllmConfig, engine_id: str) -> None:
+        self.pool = pool
+        self.transfers: Transfers | None = None
+        self.problem: str | None = None
+        self._config, self._engine_id = config, engine_id
+        self._patience = 0.0
+        self._request_ids: dict[int, str] = {}  # Of each load in flight.
+        self._results = KVConnectorTransferResults()
+        self._report = OffloadingWorkerMetadata()
+        self._contained = Contained("take a step")
 
-    def submit_store(
-        self, job_id: int, device_ptrs: DevicePointers, dst_spec: LoadStoreSpec
-    ) -> bool:
-        self._stores.submit(job_id, _device_blocks(device_ptrs))
-        return True
+    def start(self) -> None:
+        """Call once graphs are captured, since pinning would break a capture on some platforms."""
+        if self.transfers is None and self.problem is None:
+            with Contained("pass its self-check", self._check_failed):
+                self.transfers = Transfers(self.pool, self._config, self._engine_id)
 
-    def start_stores(self) -> None:
-        self._stores.start_copies()
+    def _check_failed(self, error: Exception) -> None:
+        self.problem = (str(error) or type(error).__name__).partition("\n")[0][:200]
 
-    def submit_load(
-        self,
-        job_id: int,
-        src_spec: LoadStoreSpec,
-        device_ptrs: DevicePointers,
-        expedited: bool = False,
-    ) -> bool:
-        assert isinstance(src_spec, LoadOrder)
-        if (link := self.client.link) is None or not src_spec.keys:
-            return False
-        self._loads.start(job_id, link, src_spec, _device_blocks(device_ptrs), self._slot_bytes)
-        return True
+    def begin_step(self, step: Step) -> None:
+        """Before the step may write to any block."""
+        transfers, batch = self.transfers, step.stores
+        link = transfers and self._link_for(transfers, step)
+        if batch and not (transfers and link and transfers.stores.submit(batch, link)):
+            self._report.mark_completed(batch.id)
+        if transfers is None:
+            return
+        if step.overwritten or step.overwritten is None:
+            transfers.stores.fence(step.overwritten)
+        if step.called_off:
+            transfers.loads.call_off(step.called_off)
 
-    def get_finished(self) -> list[TransferResult]:
+    def _link_for(self, transfers: Transfers, step: Step) -> Link | None:
+        with self._contained:
+            device, parallel = transfers.copier.device, self._config.parallel_config
+            transfers.model_is_idle = step.idle
+            if not step.idle or step.loads:
+                transfers.mappings.stepped_at = time.monotonic()
+            # Data-parallel ranks wait for each other's steps, the empty ones too.
+            may_wait = step.idle and not device.is_gpu and parallel.data_parallel_size == 1
+            self._patience = IDLE_PATIENCE_SECONDS * may_wait
+            if step.seats:
+                layout, shard = step.seats[parallel.rank]
+                assert layout.slot_bytes[shard] == transfers.copier.slot_bytes
+                cores, pins = list(device.cores), transfers.copier.ring.is_pinned
+                attach = p.Attach(layout, shard, device.numa_node, cores=cores, pins=pins)
+                transfers.client.attach(attach)
+            return transfers.client.link
+        return None
+
+    def start_loads(self, step: Step) -> None:
+        for job_id, job in step.loads.items():
+            self._request_ids[job_id] = job.req_id
+            transfers, order, targets = self.transfers, job.src_spec, job.dst_spec
+            if not (
+                transfers
+                and (link := transfers.client.link)
+                and isinstance(order, LoadOrder)
+                and isinstance(targets, GPULoadStoreSpec)
+                and transfers.loads.start(job_id, link, order, targets)
+            ):
+                self._load_ended(TransferResult(job_id, False))
+
+    def _load_ended(self, load: TransferResult) -> None:
+        request_id = self._request_ids.pop(load.job_id)
+        self._results.finished_recving.add(request_id)
+        self._report.mark_completed(load.job_id, load.success)
+        if not load.success:
+            self._results.failed_recving.add(request_id)
+        elif load.transfer_size and load.transfer_time:
+            self._report.transfer_stats.load.record(load.transfer_size, load.transfer_time)
+
+    def take_results(self) -> KVConnectorTransferResults:
         patience, self._patience = self._patience, 0.0  # vLLM's polls between steps mustn't wait.
-        return self._stores.finished() + self._loads.finished(patience)
+        if transfers := self.transfers:
+            with self._contained:
+                for load in transfers.loads.finished(patience):
+                    self._load_ended(load)
+            with self._contained:
+                for store in transfers.stores.finished():
+                    self._report.mark_completed(store.job_id)
+                    if size := store.transfer_size:
+                        self._report.transfer_stats.store.record(size, store.transfer_time or 0)
+        results, self._results = self._results, KVConnectorTransferResults()
+        return results
 
-    def wait(self, job_ids: set[int]) -> None:
-        self._loads.call_off(job_ids)
-        for transfer in self._stores.fence(job_ids):
-            transfer.stream.synchronize()
+    def take_report(self) -> OffloadingWorkerMetadata | None:
+        if not (report := self._report).completed_jobs:
+            return None
+        self._report = OffloadingWorkerMetadata()
+        return report
 
-    def make_compute_wait(self, job_ids: set[int]) -> None:
-        self._loads.call_off(job_ids)
-        for transfer in self._stores.fence(job_ids):
-            transfer.stream.make_compute_wait()
-
-    def shutdown(self) -> None:
-        self._loads.close()
-        self._stores.close()
-        self.client.close()
-        self._mappings.close()
+    def close(self) -> None:
+        transfers, self.transfers = self.transfers, None
+        with Contained("stop in good order"):
+            if transfers:
+                transfers.close()

@@ -27,6 +27,7 @@ class Cache:
         self.ram = RamTier(clock, self.tally, self.sharing)
         self.saver = Saver(self.ram, clock, jobs, self.tally)
         self.leases = Leases(self.ram, self.saver, clock, self.tally)
+        self.sharing.on_ready = self.leases.memory_is_ready
 
     @property
     def disk(self) -> DiskTier | None:
@@ -45,10 +46,8 @@ class Cache:
     def advance(self, hurry: bool = False) -> None:
         """Call after anything that may have freed a slot or finished a job."""
         self.leases.advance()
-        backlog = self.saver.pending_blocks
         self.saver.advance(hurry or self.leases.short_of_room)
-        if self.leases.short_of_room and self.saver.pending_blocks < backlog:
-            self.leases.advance()
+        self.leases.advance()  # The saver may have let slots go.
         self.ram.trim("full")
 
     def lookup(self, peer: Peer, id: int, shelf: Shelf, request: Lookup) -> None:

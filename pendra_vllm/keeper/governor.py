@@ -160,7 +160,7 @@ class Governor:
     def govern_ram(self, wanted: int = 0) -> None:
         """`wanted`: bytes that something else is about to take."""
         cache, ram, now = self._cache, self._cache.ram, self._cache.clock()
-        resident = cache.sharing.leaving_bytes()
+        resident, ram.unreturned = cache.sharing.leaving_bytes(), cache.sharing.overdue_bytes()
         resident += sum(s.resident_bytes() for h in ram.shelves.values() for s in h.owners)
         memory = self.memory = self._host.read_memory()
         self.ram_share = budgets.ram_share(self.settings, memory.total)
@@ -176,7 +176,8 @@ class Governor:
         """A shelf in use has slots faulted in ahead of need. Any others go back."""
         cache, ram = self._cache, self._cache.ram
         modes = {peer.policy.mode for peer in cache.sharing.workers_of(shelf)} - {"off"}
-        spare = max(ram.segment_slots(shelf) // 4, 1) if modes else 0
+        expected = shelf.intake.next_second(cache.clock())
+        spare = max(ram.segment_slots(shelf) // 4, expected, 1) if modes else 0
         idle = cache.clock() - shelf.wanted_at > IDLE_SECONDS
         if idle and cache.disk is not None and "memory+nvme" in modes:
             # Fresh pages are slower than the drive, so saved copies get room before their hit.

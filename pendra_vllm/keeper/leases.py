@@ -1,42 +1,62 @@
-"""Lends slots to workers. A leased slot is never reused, moved or given back."""
+"""Lends slots to workers, on the keeper's loop. A leased slot is never reused, moved or given back.
+
+A lease that must wait is looked at again when what it waits for happens, and at each tick.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 
 from ..rules.privacy import may_use_disk
 from ..tiers.context import Tally
 from ..tiers.disk import DiskTier
-from ..tiers.folder import Run
 from ..tiers.ram import RamTier
 from ..tiers.saver import Saver
 from ..tiers.shelf import Copy, Shelf
 from .peer import Peer
-from .protocol import DAMAGED, Fetch, Granted, ProtocolError, Refused, Reserve
+from .protocol import DAMAGED, MAX_KEYS, Fetch, Granted, ProtocolError, Refused, Reserve, Span
+from .reads import Read, Reads
 
 WAIT_SECONDS = 8.0  # For room, or for the drive.
 STEP_SECONDS = 60.0  # The longest step that a store waits out.
 MAX_WAITING = 4096
 AFTERLIFE_SECONDS = 2.0  # A dead worker's copies may land until its GPU is torn down.
+SaltOf = Callable[[Span, bytes], bytes]
 
 
 @dataclass(eq=False)
 class Lease:
     peer: Peer
     id: int
-    request: Reserve | Fetch
+    is_store: bool
+    spans: list[Span]  # A load has one.
     shelf: Shelf
     shard: int
     asked_at: float
     deadline: float
-    copies: list[Copy] | None = None  # None while it waits for room.
-    filling: list[Copy] = field(default_factory=list)  # Of a store.
-    reading: list[tuple[DiskTier, Run]] = field(default_factory=list)  # Of a load.
+    wake: Callable[["Lease"], None]
+    is_waiting: bool = True
+    copies: list[Copy] | None = None  # For the keys that it keeps. None while it waits for room.
+    kept: list[int] = field(default_factory=list)  # How many of each span's keys.
+    filling: dict[int, Copy] = field(default_factory=dict)  # Of a store, by place in its request.
+    reading: set[Read] = field(default_factory=set)  # Of a load.
     damaged: bool = False
 
-    @property
-    def uses_disk(self) -> bool:
-        return may_use_disk(self.peer.policy, self.request.private)
+    def uses_disk(self, span: Span) -> bool:
+        return may_use_disk(self.peer.policy, span.private)
+
+    def copies_by_span(self) -> Iterator[tuple[Span, list[Copy]]]:
+        start = 0
+        for span, count in zip(self.spans, self.kept, strict=True):
+            yield span, (self.copies or [])[start : (start := start + count)]
+
+    def wants_read(self) -> bool:
+        return self.is_waiting and self.uses_disk(self.spans[0])
+
+    def read_ended(self, read: Read, verified: bool | None) -> None:
+        self.reading.discard(read)
+        self.damaged |= verified is False
+        if self.damaged or not self.reading:
+            self.wake(self)
 
 
 class Leases:
@@ -46,208 +66,285 @@ class Leases:
         self.held: dict[tuple[Peer, int], Lease] = {}
         self.waiting: dict[Lease, None] = {}
         self.orphans: list[Lease] = []
-        self.short_of_room = False
         self._ram = ram
         self._saver = saver
         self._clock = clock
         self._tally = tally
+        self._reads = Reads(ram, tally)
+        self._due: dict[Lease, None] = {}
+        self._awaiting_memory: dict[Lease, None] = {}
+        self._awaiting_stores: dict[Lease, None] = {}
+        # Loads, then stores. The ranks that ask for the same blocks stand in one place.
+        self._awaiting_room: tuple[dict[bytes, list[Lease]], ...] = ({}, {})
+        self._releases_seen = 0
+
+    @property
+    def short_of_room(self) -> bool:
+        return any(self._awaiting_room)
 
     def request(self, peer: Peer, id: int, request: Reserve | Fetch) -> None:
         if peer.shelf is None or peer.shard is None or not id or (peer, id) in self.held:
             raise ProtocolError("a lease needs an attached worker and an id of its own")
-        if len(set(request.keys)) != len(request.keys):
-            raise ProtocolError("a lease names a key twice")
-        request.private = not may_use_disk(peer.policy, request.private)  # No switch undoes that.
-        now = self._clock()
-        lease = Lease(peer, id, request, peer.shelf, peer.shard, now, now + WAIT_SECONDS)
-        self.held[peer, id] = lease
-        self.waiting[lease] = None
+        if isinstance(request, Reserve):
+            spans = [span for span in request.spans if span.keys]
+        elif len(set(request.keys)) != len(request.keys):
+            raise ProtocolError("a load names a key twice")
+        else:
+            spans = [Span(request.keys, request.private, 0, 0, b"")]
+        if sum(len(span.keys) for span in spans) > MAX_KEYS:
+            raise ProtocolError(f"a lease names over {MAX_KEYS} keys")
+        if not may_use_disk(peer.policy, False):  # No later switch undoes that.
+            for span in spans:
+                span.private = True
+        now, is_store = self._clock(), isinstance(request, Reserve)
+        self.held[peer, id] = lease = Lease(
+            peer, id, is_store, spans, peer.shelf, peer.shard, now, now + WAIT_SECONDS, self._wake
+        )
+        self.waiting[lease] = self._due[lease] = None
         if len(self.waiting) > MAX_WAITING:
             self._refuse(lease, "too much is waiting")
 
-    def release(self, peer: Peer, id: int, filled: bool) -> None:
+    def release(self, peer: Peer, id: int, filled: bool, lost: Iterable[int] = ()) -> None:
         if (lease := self.held.pop((peer, id), None)) is None:
             return
-        if lease in self.waiting:
+        if lease.is_waiting:
             self._count_skipped(lease, "late")
-            del self.waiting[lease]
+            self._stop_waiting(lease)
             peer.reply(id, Refused("it was called off"))
-        elif lease.filling and not filled and lease.shard == 0:
-            self._tally.skipped_stores["ram"]["late"] += len(lease.filling)
-        self._end(lease, filled)
+            self._end(lease)
+            return
+        unfilled = {lease.filling.get(place) for place in (lost if filled else lease.filling)}
+        if (count := len(unfilled - {None})) and lease.shard == 0:
+            self._tally.skipped_stores["ram"]["late"] += count
+        if filled and lease.is_store:
+            self._commit(lease, unfilled)
+        self._end(lease)
 
     def disconnect(self, peer: Peer) -> None:
         for key in [key for key in self.held if key[0] is peer]:
             lease = self.held.pop(key)
-            self.waiting.pop(lease, None)
+            self._stop_waiting(lease)
             lease.deadline = self._clock() + AFTERLIFE_SECONDS
             self.orphans.append(lease)
 
     def storing_blocks(self) -> int:
         """Blocks that are bound for the disk, but still on their way into RAM."""
-        stores = (lease for lease in self.held.values() if isinstance(lease.request, Reserve))
-        return sum(len(lease.request.keys) for lease in stores if lease.uses_disk)
+        stores = (lease for lease in self.held.values() if lease.is_store)
+        return sum(len(s.keys) for lease in stores for s in lease.spans if lease.uses_disk(s))
 
-    def _end(self, lease: Lease, filled: bool) -> None:
+    def _commit(self, lease: Lease, unfilled: set[Copy | None]) -> None:
         bit = 1 << lease.shard
-        for copy in lease.filling:
-            copy.filling &= ~bit
-            if filled:
+        for copy in lease.filling.values():
+            if copy not in unfilled:
                 copy.missing &= ~bit
-        if lease.copies and isinstance(request := lease.request, Reserve):
-            if filled and lease.uses_disk:
-                for copy in lease.copies:
+        # Only the last rank finds any whole, so the rest is done once.
+        whole = [copy for copy in lease.copies or () if not copy.missing and not copy.dropped]
+        for span, copies in lease.copies_by_span():
+            if lease.uses_disk(span):
+                for copy in copies:
                     copy.savable = True
-                self._saver.offer(lease.copies, request.chain, request.position, reused=False)
-            self._ram.touch(lease.shelf.held(request.keys))
-            self._tally.journal.note(lease.shelf.layout.namespace, request.keys)
+                if whole:
+                    self._saver.offer(copies, span.chain, span.position, reused=False)
+        if whole:
+            self._ram.touch(whole)
+            self._tally.journal.note(lease.shelf.layout.namespace, (copy.key for copy in whole))
+
+    def _end(self, lease: Lease) -> None:
+        for copy in lease.filling.values():
+            copy.filling &= ~(1 << lease.shard)
         self._ram.release(lease.copies or ())
+        if lease.filling:
+            self._wake_all(self._awaiting_stores)
 
     def _count_skipped(self, lease: Lease, cause: str) -> None:
-        if isinstance(lease.request, Reserve) and lease.shard == 0:
-            self._tally.skipped_stores["ram"][cause] += len(lease.request.keys)
+        if lease.is_store and lease.shard == 0:
+            self._tally.skipped_stores["ram"][cause] += sum(len(s.keys) for s in lease.spans)
+
+    def _stop_waiting(self, lease: Lease) -> None:
+        lease.is_waiting = False
+        self.waiting.pop(lease, None)
+        if lease.copies is None:  # It may have stood first in line.
+            self._releases_seen = -1
 
     def _refuse(self, lease: Lease, reason: str, cause: str | None = "no_room") -> None:
         if cause:
             self._count_skipped(lease, cause)
-        del self.waiting[lease], self.held[lease.peer, lease.id]
-        self._end(lease, filled=False)
+        self._stop_waiting(lease)
+        del self.held[lease.peer, lease.id]
+        self._end(lease)
         lease.peer.reply(lease.id, Refused(reason))
+
+    def _wake(self, lease: Lease) -> None:
+        self._due[lease] = None
+
+    def _wake_all(self, leases: dict[Lease, None]) -> None:
+        self._due |= leases
+        leases.clear()
+
+    def memory_is_ready(self) -> None:
+        self._wake_all(self._awaiting_memory)
+
+    def tick(self) -> None:
+        """Deadlines, and whatever has changed with no event: settings, limits, the disk."""
+        now = self._clock()
+        # A store lands only after its step, so room may be a long step away.
+        mid_step = self.short_of_room and any(lease.filling for lease in self.held.values())
+        for lease in list(self.waiting):
+            if mid_step and lease.is_store:
+                lease.deadline = min(now, lease.asked_at + STEP_SECONDS) + WAIT_SECONDS
+            if lease.deadline <= now:
+                self._give_up_reads(lease)
+                self._refuse(lease, "it waited too long")
+        for line in self._awaiting_room:
+            line.clear()
+        self._due = dict.fromkeys(sorted(self.waiting, key=lambda lease: lease.is_store))
 
     def advance(self) -> None:
         """Serves what can be served: loads before stores, and each in order of arrival."""
-        now = self._clock()
-        while self.orphans and self.orphans[0].deadline <= now:
-            self._end(self.orphans.pop(0), filled=False)
-        # A worker ends its stores only between steps, so room may be a long step away.
-        mid_step = self.short_of_room and any(lease.filling for lease in self.held.values())
-        self.short_of_room = False
-        for lease in sorted(self.waiting, key=lambda lease: isinstance(lease.request, Reserve)):
-            if mid_step and isinstance(lease.request, Reserve):
-                lease.deadline = min(now, lease.asked_at + STEP_SECONDS) + WAIT_SECONDS
-            if lease.peer.policy.mode == "off":
-                self._refuse(lease, "the cache is off", cause=None)
-            elif lease.deadline <= now:
-                self._give_up_reads(lease)
-                self._refuse(lease, "it waited too long")
-            elif isinstance(lease.request, Reserve):
-                self._serve_store(lease, lease.request)
-            else:
-                self._serve_load(lease)
+        while self.orphans and self.orphans[0].deadline <= self._clock():
+            self._end(self.orphans.pop(0))
+        if self.short_of_room and self._releases_seen != self._ram.releases:
+            self._move_lines_up()
+            self._releases_seen = self._ram.releases
+        while self._due:
+            due, self._due = self._due, {}
+            for lease in due:
+                if not self._serve(lease, may_make_room=not self._is_behind_others(lease)):
+                    line = self._awaiting_room[lease.is_store]
+                    line.setdefault(lease.spans[0].keys[0], []).append(lease)
+
+    def _is_behind_others(self, lease: Lease) -> bool:
+        return self.short_of_room if lease.is_store else bool(self._awaiting_room[0])
+
+    def _move_lines_up(self) -> None:
+        for line in self._awaiting_room:
+            while line:
+                key, leases = next(iter(line.items()))
+                leases[:] = [x for x in leases if not self._serve(x, may_make_room=True)]
+                if leases:
+                    return
+                del line[key]
+
+    def _serve(self, lease: Lease, may_make_room: bool) -> bool:
+        """False if it has to wait for room."""
+        if not lease.is_waiting:
+            return True
+        if lease.peer.policy.mode == "off":
+            self._refuse(lease, "the cache is off", cause=None)
+        elif lease.is_store:
+            self._serve_store(lease, may_make_room)
+        else:
+            self._serve_load(lease, may_make_room)
+        return not lease.is_waiting or lease.copies is not None
 
     def _give_up_reads(self, lease: Lease) -> None:
-        if lease.reading:
-            lease.reading[0][0].note_error("stalled", TimeoutError("a read took too long"))
-            for disk, run in lease.reading:
-                disk.overdue.add(run)
+        if reads := list(lease.reading):
+            reads[0].disk.note_error("stalled", TimeoutError("a read took too long"))
+            for read in reads:
+                read.disk.overdue.add(read.run)
             self.drop_unread(lease.copies or ())
 
     def drop_unread(self, copies: Iterable[Copy]) -> None:
         """So that their keys can be stored afresh. A slot stays leased while a read may land."""
         self._ram.evict((copy for copy in copies if copy.missing and not copy.dropped), "damaged")
 
-    def _take_slots(self, lease: Lease, salt_of: Callable[[bytes], bytes]) -> list[Copy] | None:
+    def _take_slots(
+        self, lease: Lease, spans: list[list[bytes]], salt_of: SaltOf, may_make_room: bool
+    ) -> None:
         """Leases a copy for each key, all or none, so that no two leases wait on each other."""
-        shelf, keys = lease.shelf, lease.request.keys
+        shelf, keys = lease.shelf, [key for span in spans for key in span]
         present = shelf.held(keys)
         absent = len(keys) - len(present)
         if absent * shelf.block_bytes > self._ram.capacity:
             self._refuse(lease, "it is larger than the RAM tier")
-            return None
-        if absent and self.short_of_room:
-            return None
+            return
+        if absent and not may_make_room:
+            return
         self._ram.lease(present)
-        if absent and not self._ram.make_room(shelf, absent):
-            self._ram.release(present)
-            self.short_of_room = True
-            return None
         if absent:
-            if lease.uses_disk and (disk := self._saver.disk):
-                keys = disk.shared_keys(shelf.layout.namespace, keys)
-            salts = {key: salt_of(key) for key in keys if key not in shelf.copies}
-            self._ram.lease(self._ram.add(shelf, salts))
-            present = [shelf.copies[key] for key in keys]
-        lease.copies = present
-        return present
+            if has_room := self._ram.make_room(shelf, absent):
+                for span, own in zip(lease.spans, spans, strict=True):
+                    if disk := self._disk_for(lease, span):
+                        own = disk.shared_keys(shelf.layout.namespace, own)
+                    self._ram.add(
+                        shelf, {k: salt_of(span, k) for k in own if k not in shelf.copies}
+                    )
+                self._ram.lease(copies := shelf.held(keys))
+            self._ram.release(present)
+            if not has_room:
+                return
+            present = copies
+        lease.copies, lease.kept = present, list(map(len, spans))
 
-    def _serve_store(self, lease: Lease, request: Reserve) -> None:
-        disk = self._saver.disk if lease.uses_disk else None
-        if disk is None or not disk.limit:
+    def _disk_for(self, lease: Lease, span: Span) -> DiskTier | None:
+        return self._saver.disk if lease.uses_disk(span) else None
+
+    def _has_memory(self, lease: Lease) -> bool:
+        """Workers get a segment only once the keeper has faulted it in, and so paid for it."""
+        if all(copy.segment.faulted_in for copy in lease.copies or ()):
+            return True
+        self._awaiting_memory[lease] = None
+        return False
+
+    def _serve_store(self, lease: Lease, may_make_room: bool) -> None:
+        if lease.copies is None:
             # Past the tier's size, a prompt's tail would push out its own head.
-            fits = self._ram.limit // lease.shelf.block_bytes - request.position
-            if fits <= 0:
+            fits = self._ram.limit // lease.shelf.block_bytes
+            spans = [
+                span.keys
+                if (disk := self._disk_for(lease, span)) and disk.limit
+                else span.keys[: max(fits - span.position, 0)]
+                for span in lease.spans
+            ]
+            if not any(spans):
                 self._refuse(lease, "it doesn't fit", "too_long" if self._ram.limit else None)
                 return
-            del request.keys[fits:]
-        if (copies := self._take_slots(lease, lambda _: request.salt)) is None:
+            self._take_slots(lease, spans, lambda span, _: span.salt, may_make_room)
+        if lease.copies is None or not self._has_memory(lease):
             return
-        bit, indexes = 1 << lease.shard, []
-        for copy in copies:
-            wanted = copy.missing & ~copy.filling & bit
-            indexes.append(copy.index if wanted else -1)
-            if wanted:
-                copy.filling |= bit
-                lease.filling.append(copy)
-        self._grant(lease, copies, indexes)
+        bit, grant = 1 << lease.shard, Granted([], [])
+        for span, copies in lease.copies_by_span():
+            for copy in copies:
+                if wanted := copy.missing & ~copy.filling & bit:
+                    copy.filling |= bit
+                    lease.filling[len(grant.indexes)] = copy
+                grant.segments.append(copy.segment.id)
+                grant.indexes.append(copy.index if wanted else -1)
+            if cut := len(span.keys) - len(copies):
+                grant.segments += [0] * cut
+                grant.indexes += [-1] * cut
+        self._grant(lease, grant)
 
-    def _serve_load(self, lease: Lease) -> None:
-        disk = self._saver.disk if lease.uses_disk else None
-        bit, keys = 1 << lease.shard, lease.request.keys
-        runs = disk.readable(lease.shelf.layout.namespace, keys) if disk else {}
+    def _serve_load(self, lease: Lease, may_make_room: bool) -> None:
         if lease.damaged:
             self._refuse(lease, DAMAGED)
             return
         if lease.reading:
             return
+        (span,), bit = lease.spans, 1 << lease.shard
+        disk, keys = self._disk_for(lease, span), span.keys
+        runs = disk.readable(lease.shelf.layout.namespace, keys) if disk else {}
         for key, copy in zip(keys, lease.copies or map(lease.shelf.copies.get, keys), strict=True):
             if (copy is None or copy.missing & ~copy.filling & bit) and key not in runs:
                 self._refuse(lease, "the copy is gone")
                 return
-        copies = lease.copies or self._take_slots(lease, lambda key: runs[key].header.salt)
-        if copies is None:
+        if lease.copies is None:
+            self._take_slots(lease, [keys], lambda _, key: runs[key].header.salt, may_make_room)
+        if (copies := lease.copies) is None or not self._has_memory(lease):
             return
         if not (absent := [copy for copy in copies if copy.missing & bit]):
-            self._grant(lease, copies, [copy.index for copy in copies])
-        elif disk is not None and not any(copy.segment.soon_faulted_in for copy in absent):
-            for run, first, span in _spans([c for c in absent if not c.filling & bit], runs):
-                self._ram.lease(span)  # The read may outlast the lease that asked for it.
-                for copy in span:
-                    copy.filling |= bit
-                lease.reading.append((disk, run))
-                lease.deadline = self._clock() + WAIT_SECONDS  # The drive gets its full time.
-                slots = [copy.view(lease.shard) for copy in span]
-                then = partial(self._read, lease, (disk, run), span)
-                disk.read(run, lease.shard, first, slots, lambda: lease in self.waiting, then)
+            self._grant(lease, Granted([c.segment.id for c in copies], [c.index for c in copies]))
+            return
+        if disk is not None:
+            self._reads.start(disk, runs, absent, bit)
+        lease.reading = self._reads.of(absent, bit)
+        for read in lease.reading:
+            read.waiters.append(lease)
+        if lease.reading:
+            lease.deadline = self._clock() + WAIT_SECONDS  # The drive gets its full time.
+        else:
+            self._awaiting_stores[lease] = None
 
-    def _read(
-        self, lease: Lease, source: tuple[DiskTier, Run], span: list[Copy], verified: bool | None
-    ) -> None:
-        bit = 1 << lease.shard
-        for copy in span:
-            copy.filling &= ~bit
-            if verified:
-                copy.missing &= ~bit
-                copy.savable = True
-        self._tally.journal.note(lease.shelf.layout.namespace, (copy.key for copy in span))
-        lease.reading.remove(source)
-        lease.damaged |= verified is False
-        self._ram.release(span)
-
-    def _grant(self, lease: Lease, copies: list[Copy], indexes: list[int]) -> None:
-        del self.waiting[lease]
-        lease.peer.reply(lease.id, Granted([copy.segment.id for copy in copies], indexes))
-
-
-def _spans(copies: list[Copy], runs: dict[bytes, Run]) -> Iterator[tuple[Run, int, list[Copy]]]:
-    """Stretches that lie side by side in one file: the run, its first block, and the copies."""
-    start = 0
-    while start < len(copies):
-        run = runs[copies[start].key]
-        first = run.header.keys.index(copies[start].key)
-        end = start
-        for key in run.header.keys[first:]:
-            if end == len(copies) or copies[end].key != key:
-                break
-            end += 1
-        yield run, first, copies[start:end]
-        start = end
+    def _grant(self, lease: Lease, grant: Granted) -> None:
+        self._stop_waiting(lease)
+        lease.peer.reply(lease.id, grant)

@@ -13,6 +13,8 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
+import msgspec
+
 from ..rules.settings import HOME_VARIABLE
 from ..rules.units import MIB
 from . import protocol as p
@@ -82,8 +84,8 @@ class Link:
         silent = bool(self._awaited) and time.monotonic() - self._heard_at > STALLED_SECONDS
         return silent or self.lost.is_set()
 
-    def ask(self, message: p.Request) -> tuple[int, Answer]:
-        """The answer is `Refused` if the link is lost first."""
+    def ask(self, message: p.Request | msgspec.Raw) -> tuple[int, Answer]:
+        """It may be encoded already. The answer is `Refused` if the link is lost first."""
         id, answer = next(self._ids), Answer()
         with self._lock:
             if self.lost.is_set():

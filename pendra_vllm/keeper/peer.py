@@ -15,6 +15,7 @@ class Peer:
     policy: Policy = field(default=Policy("off", all_private=True))
     shelf: Shelf | None = None
     shard: int | None = None
+    pins: bool = False
     model: str = ""
     report: Report | None = None
 

@@ -16,7 +16,7 @@ from ..rules.keys import KEY_BYTES, Layout
 from ..rules.settings import Mode
 from ..rules.units import MIB
 
-VERSION = f"{__version__}+protocol.2"
+VERSION = f"{__version__}+protocol.3"
 MAX_FRAME_BYTES = 16 * MIB
 MAX_KEYS = 500_000
 
@@ -78,6 +78,7 @@ class EngineStatus(msgspec.Struct):
     variables: dict[str, str]
     footprint: Footprint
     divergences: list[Diverged]  # The latest few.
+    problem: str | None  # Why it serves uncached.
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -97,6 +98,8 @@ class Attach(Message):
     shard: Count | None = None  # A scheduler has none.
     numa_node: Count | None = None
     again: bool = False  # The engine isn't new; it had lost its keeper.
+    cores: list[Count] = []  # Of that NUMA node.
+    pins: bool = False  # So a segment's pages come free only once this worker has let go.
 
 
 class Lookup(Message):
@@ -104,14 +107,20 @@ class Lookup(Message):
     private: bool
 
 
-class Reserve(Message):
-    """Asks for slots to store these blocks in. Held until `Release`."""
+class Span(msgspec.Struct, array_like=True):
+    """Some blocks of one request."""
 
     keys: Keys
     private: bool
     chain: int
-    position: Count
+    position: Count  # How many of the request's keys come before these.
     salt: Salt
+
+
+class Reserve(Message):
+    """Asks for slots to store these blocks in. Held until `Release`."""
+
+    spans: list[Span]
 
 
 class Fetch(Message):
@@ -124,6 +133,7 @@ class Fetch(Message):
 class Release(Message):
     lease: int
     filled: bool = False
+    lost: list[Count] = []  # But for the blocks at these places in the lease.
 
 
 class Used(Message):
@@ -156,6 +166,7 @@ class Report(Message):
     footprint: Footprint
     lost_tokens: int = 0
     divergences: list[Diverged] = []
+    problem: str | None = None
 
 
 class Clear(Message):
@@ -262,7 +273,7 @@ class Status(Message):
 
 
 class Map(Message):
-    """Comes with the segment's descriptor."""
+    """Comes with the segment's descriptor, once its pages are in memory."""
 
     segment: int
     slots: int
@@ -305,7 +316,7 @@ REQUESTS = msgspec.msgpack.Decoder(tuple[int, Request])
 REPLIES = msgspec.msgpack.Decoder(tuple[int, Reply])
 
 
-def encode_frame(id: int, message: Message) -> bytes:
+def encode_frame(id: int, message: Message | msgspec.Raw) -> bytes:
     body = msgspec.msgpack.encode((id, message))
     return len(body).to_bytes(4) + body
 

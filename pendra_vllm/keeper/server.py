@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import msgspec
@@ -32,8 +33,14 @@ logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
 RECORD_SECONDS = 60.0
-READERS = min(max(len(os.sched_getaffinity(0)), 4), 8)  # Each has megabytes in flight.
-THREADS: dict[Lane, int] = {"read": READERS, "write": WRITES_AT_ONCE, "chores": 4, "memory": 2}
+CORES = len(os.sched_getaffinity(0))
+THREADS: dict[Lane, int] = {
+    "read": min(max(CORES, 4), 8),  # Each has megabytes in flight.
+    "write": WRITES_AT_ONCE,
+    "chores": 4,
+    "memory": min(max(CORES // 2, 2), 8),  # One faults in about 2 GB/s, and prefill makes 6.
+    "release": 2,
+}
 
 
 class AlreadyRunning(OSError):
@@ -148,5 +155,8 @@ def run(home: Home, own_variables: Mapping[str, str] | None) -> NoReturn:
         raise AlreadyRunning(f"A keeper is already running for {home.path}.") from None
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    # Shared memory counts against all who map it. A dead keeper is a miss; a dead engine isn't.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     asyncio.run(_serve(home, own_variables))

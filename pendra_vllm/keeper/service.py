@@ -8,6 +8,7 @@ import msgspec
 
 from ..rules.settings import SettingsError
 from ..rules.units import GIB, PAGE
+from ..tiers.segment import Node
 from ..tiers.shelf import Shelf
 from . import protocol as p
 from .cache import Cache
@@ -57,7 +58,7 @@ class Service:
             case p.Reserve() | p.Fetch():
                 cache.leases.request(peer, id, message)
             case p.Release():
-                cache.leases.release(peer, message.lease, message.filled)
+                cache.leases.release(peer, message.lease, message.filled, message.lost)
                 peer.reply(id, p.Done())
             case p.Lookup():
                 cache.lookup(peer, id, _shelf_of(peer), message)
@@ -131,7 +132,8 @@ class Service:
         shelf.layout = msgspec.structs.replace(layout, model="\n".join(names)[:2048])
         peer.shard, peer.model = request.shard, layout.model.split("\n")[0]
         if request.shard is not None and request.numa_node is not None:
-            shelf.numa_nodes[request.shard] = request.numa_node
+            shelf.nodes[request.shard] = Node(request.numa_node, request.cores)
+        peer.pins = request.pins
         for segment in shelf.owners:
             self.cache.sharing.share(peer, segment)
         self.governor.attached(peer, layout, starting=not request.again)
@@ -171,6 +173,7 @@ class Service:
         """Housekeeping, several times a second: none of it may need traffic."""
         cache, now = self.cache, self.cache.clock()
         self.governor.tick()
+        cache.leases.tick()
         self.advance()
         for peer in {lease.peer for lease in cache.leases.waiting}:
             peer.send(0, p.Alive(), None)

@@ -73,6 +73,7 @@ def _engine_status(peer: Peer, governor: Governor) -> EngineStatus | None:
         hello.variables,
         report.footprint,
         report.divergences,
+        report.problem,
     )
 
 

@@ -60,6 +60,23 @@ class RamBudget:
         self._spare, self._lowest_since_change, self._changed_at = spare, math.inf, now
 
 
+@dataclass
+class Intake:
+    """How fast slots are taken. One burst doesn't count, since nothing may follow it."""
+
+    WINDOW_SECONDS = 0.5
+
+    slots: int = 0  # In the window that is open.
+    _opened_at: float = -math.inf
+    _rates: tuple[float, float] = (0, 0)
+
+    def next_second(self, now: float) -> int:
+        if not 0 <= (seconds := now - self._opened_at) < self.WINDOW_SECONDS:
+            self._rates = self._rates[1], max(self.slots / seconds, 0)
+            self.slots, self._opened_at = 0, now
+        return int(min(self._rates))
+
+
 def segment_bytes(capacity: int, shards: int) -> int:
     """For each shard. Small enough to give back finely, large enough to need few descriptors."""
     return min(max(capacity // 512 // shards, 32 * MIB), GIB)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from .journal import Journal
 
 T = TypeVar("T")
-Lane = Literal["read", "write", "chores", "memory"]
+Lane = Literal["read", "write", "chores", "memory", "release"]
 
 
 class Jobs(Protocol):

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 
@@ -129,26 +129,26 @@ class DiskTier:
     def read(
         self,
         run: Run,
-        shard: int,
         first: int,
-        slots: Sequence[memoryview],
-        wanted: Callable[[], bool],
+        slots_by_shard: Callable[[], Mapping[int, Sequence[memoryview]]],
         then: Callable[[bool | None], None],
     ) -> None:
         """`then` hears whether the bytes are right; None if that says nothing of the file."""
 
-        def work() -> bool:
-            if still_wanted := wanted():
+        def work() -> int:
+            size = 0
+            for shard, slots in slots_by_shard().items():
                 self.folder.read(run, shard, first, slots)
-            return still_wanted
+                size += sum(map(len, slots))
+            return size
 
-        def done(result: bool | OSError) -> None:
+        def done(result: int | OSError) -> None:
             self._reading[run] -= 1
             if not self._reading[run]:
                 del self._reading[run]
                 self.overdue.discard(run)
-            if result is True:
-                self.read_rate.record(sum(map(len, slots)), began_at)
+            if result and isinstance(result, int):
+                self.read_rate.record(result, began_at)
                 if run in self._by_use:
                     run.read_at = self._clock()
                     self._by_read.move_to_end(run)

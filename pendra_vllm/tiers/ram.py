@@ -32,6 +32,8 @@ class RamTier:
     def __init__(self, clock: Callable[[], float], tally: Tally, watcher: SegmentWatcher) -> None:
         self.limit = 0
         self.buffer = 0  # What copies on their way to or from the disk may take regardless.
+        self.unreturned = 0  # Given back, but a worker is late to unpin it.
+        self.releases = 0  # Goes up whenever room may have come free.
         self.held = 0
         self.mapped = 0
         self.shelves: dict[str, Shelf] = {}
@@ -52,7 +54,8 @@ class RamTier:
 
     def add(self, shelf: Shelf, salts: Mapping[bytes, bytes]) -> list[Copy]:
         """A copy for each key, with its salt. They need free slots: see `make_room`."""
-        copies = list(itertools.starmap(shelf.place, salts.items()))
+        if not (copies := list(itertools.starmap(shelf.place, salts.items()))):
+            return copies
         seen, now = shelf.history.seen(marks_of(salts)), self._clock()
         self._ranking.clock += len(copies) * shelf.block_bytes
         self._ranking.put(copies[seen:], proven=False, now=now)
@@ -88,6 +91,7 @@ class RamTier:
             copy.segment.leases += 1
 
     def release(self, copies: Iterable[Copy]) -> None:
+        self.releases += 1
         for copy in copies:
             copy.leases -= 1
             copy.segment.leases -= 1
@@ -154,16 +158,19 @@ class RamTier:
         return max(segment_bytes(self.capacity, len(sizes)) // max(sizes), 1)
 
     def grow(self, shelf: Shelf) -> bool:
-        slots = min(self.segment_slots(shelf), (self.capacity - self.mapped) // shelf.block_bytes)
+        room = max(self.limit - self.unreturned, self.buffer) - self.mapped
+        slots = min(self.segment_slots(shelf), room // shelf.block_bytes)
+        if slots <= 0:
+            return False
         # Two for each shard, and the clients need some: see `Segment`.
         descriptors = sum(
             2 * len(h.owners) * len(h.layout.slot_bytes) for h in self.shelves.values()
         )
-        if slots <= 0 or descriptors > resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4:
+        if descriptors > resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4:
             return False
         try:
             sizes = shelf.layout.slot_bytes
-            segment = Segment(next(self._segment_ids), slots, sizes, shelf.numa_nodes)
+            segment = Segment(next(self._segment_ids), slots, sizes, shelf.nodes)
         except OSError as error:
             logger.warning("Can't add to the RAM tier: %s", error)
             return False

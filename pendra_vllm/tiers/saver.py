@@ -1,9 +1,11 @@
 """Write-through: gathers savable copies into runs, and writes them in the background."""
 
-from collections import OrderedDict
+import bisect
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 
 from ..rules.budgets import WriteBudget
 from ..rules.units import GIB, KIB
@@ -46,7 +48,8 @@ class Saver:
         self._pending: set[Copy] = set()
         self._backlog = 0
         self._gathering: dict[int, PendingRun] = {}
-        self._queue: list[PendingRun] = []
+        self._queue: list[PendingRun] = []  # By rank.
+        self._closed_runs: Counter[int] = Counter()  # Queued or being written, by chain.
         self._writing: dict[PendingRun, int] = {}  # With the footprint of each.
         self._cancelled: set[PendingRun] = set()
         self._finished: dict[int, tuple[str, list[bytes]]] = {}
@@ -87,18 +90,16 @@ class Saver:
 
     def _close(self, chain: int) -> None:
         if run := self._gathering.pop(chain, None):
-            self._queue.append(run)
+            bisect.insort(self._queue, run, key=attrgetter("rank"))
+            self._closed_runs[chain] += 1
 
     def finish(self, chain: int, namespace: str, keys: list[bytes]) -> None:
         """A request has ended. Its runs count as used once the last of them is written."""
         self._close(chain)
         if self.disk is not None:
             self.disk.touch(namespace, keys)
-            if self._has_pending(chain):
+            if chain in self._closed_runs:
                 self._finished[chain] = namespace, keys
-
-    def _has_pending(self, chain: int) -> bool:
-        return any(run.chain == chain for run in (*self._queue, *self._writing))
 
     def is_stuck(self) -> bool:
         return any(self._clock() - run.written_from > STUCK_SECONDS for run in self._writing)
@@ -124,13 +125,12 @@ class Saver:
     def advance(self, hurry: bool) -> None:
         """`hurry`: someone is waiting for the slots, or for the keeper to stop."""
         now = self._clock()
-        for chain, run in list(self._gathering.items()):
-            if not hurry and now - run.opened_at < GATHER_SECONDS:
+        while oldest := next(iter(self._gathering.values()), None):
+            if not hurry and now - oldest.opened_at < GATHER_SECONDS:
                 break
-            self._close(chain)
+            self._close(oldest.chain)
         if not self._queue or (disk := self.disk) is None:
             return
-        self._queue.sort(key=lambda run: run.rank)
         bound = max(min(self._ram.limit // 2, MAX_BACKLOG), self._ram.buffer)
         while self._queue and (self._backlog > bound or len(self._queue) > MAX_PENDING_RUNS):
             self._skip(self._queue.pop(), "backlog")
@@ -172,8 +172,11 @@ class Saver:
         self._pending.difference_update(done)
         self._backlog -= len(done) * run.shelf.block_bytes
         self._ram.release(done)
-        if run.chain in self._finished and not self._has_pending(run.chain):
-            self.finish(run.chain, *self._finished.pop(run.chain))
+        self._closed_runs[run.chain] -= not keep
+        if not self._closed_runs[run.chain]:
+            del self._closed_runs[run.chain]
+            if run.chain in self._finished:
+                self.finish(run.chain, *self._finished.pop(run.chain))
 
     def _write(self, run: PendingRun, disk: DiskTier) -> bool:
         """False if it has to wait for deletions."""

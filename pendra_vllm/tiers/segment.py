@@ -1,11 +1,13 @@
 """A piece of the RAM tier: one memfd for each shard, cut into equal slots."""
 
+import contextlib
 import ctypes
 import mmap
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from ..rules.units import MIB, round_up
 
@@ -15,13 +17,21 @@ _MADV_POPULATE_WRITE = 23
 _MADV_COLLAPSE = 25
 _MAP_FIXED = 0x10
 _HUGE_PAGE = 2 * MIB
+_PIECE_BYTES = 32 * MIB
 _MPOL_PREFERRED = 1
 _SYS_MBIND = {"x86_64": 237, "aarch64": 235}.get(platform.machine())
 
 
+class Node(NamedTuple):
+    """The NUMA node that is nearest to a shard's GPU."""
+
+    number: int
+    cores: Collection[int]
+
+
 class Segment:
     def __init__(
-        self, id: int, slots: int, slot_bytes: Sequence[int], numa_nodes: Mapping[int, int]
+        self, id: int, slots: int, slot_bytes: Sequence[int], nodes: Mapping[int, Node]
     ) -> None:
         self.id = id
         self.slots = slots
@@ -32,24 +42,25 @@ class Segment:
         self.faulted_in = False
         self.closed = False
         self.fds: list[int] = []
+        self._nodes = nodes
         self._maps: list[mmap.mmap] = []
         self._views: list[memoryview] = []
         try:
             for shard, size in enumerate(slot_bytes):
-                self._add_shard(slots * size, numa_nodes.get(shard))
+                self._add_shard(slots * size, nodes.get(shard))
         except OSError:
             self.close()
             raise
 
-    def _add_shard(self, size: int, numa_node: int | None) -> None:
+    def _add_shard(self, size: int, node: Node | None) -> None:
         self.fds.append(fd := os.memfd_create("pendra-kv"))
         os.ftruncate(fd, size)
         self._maps.append(memory := mmap.mmap(fd, size))
         memory.madvise(mmap.MADV_DONTDUMP)
         self._views.append(memoryview(memory))
-        if numa_node is not None and numa_node < 64 and _SYS_MBIND:
+        if node is not None and node.number < 64 and _SYS_MBIND:
             # On shared memory the preference sticks to the file, whoever touches it first.
-            mask = ctypes.c_ulong(1 << numa_node)
+            mask = ctypes.c_ulong(1 << node.number)
             span = _span(memory)
             _libc.syscall(_SYS_MBIND, *span, _MPOL_PREFERRED, ctypes.byref(mask), 65, 0)
 
@@ -57,20 +68,23 @@ class Segment:
         size = self.slot_bytes[shard]
         return self._views[shard][index * size : (index + 1) * size]
 
-    @property
-    def soon_faulted_in(self) -> bool:
-        """Worth waiting for: a read that came first would leave it in small pages."""
-        return not self.faulted_in and self.size <= 128 * MIB
-
     def resident_bytes(self) -> int:
         return self.size if self.faulted_in else sum(os.fstat(f).st_blocks * 512 for f in self.fds)
 
-    def fault_in(self) -> None:
+    def pieces(self) -> list[tuple[int, int]]:
+        """A shard and an offset for each, so that several threads can fault one segment in."""
+        sizes = enumerate(self.slots * size for size in self.slot_bytes)
+        return [(shard, at) for shard, size in sizes for at in range(0, size, _PIECE_BYTES)]
+
+    def fault_in(self, shard: int, offset: int) -> None:
         """Slow, so for a thread. Where it fails, pages come at first touch instead."""
-        for fd, memory in zip(self.fds, self._maps, strict=False):
-            if not self.closed:
-                _use_huge_pages(fd, len(memory))
-                _libc.madvise(*_span(memory), _MADV_POPULATE_WRITE)  # mmap's own holds the GIL.
+        if self.closed:
+            return
+        with self._views[shard][offset : offset + _PIECE_BYTES] as piece:
+            span = _span(piece)
+        with _running_on(self._nodes.get(shard)):
+            _use_huge_pages(self.fds[shard], offset, span[1].value)
+            _libc.madvise(*span, _MADV_POPULATE_WRITE)  # mmap's own holds the GIL.
 
     def punch(self) -> None:
         """Frees the pages without waiting for the workers to unmap them. For a thread."""
@@ -90,18 +104,30 @@ def _descending(count: int) -> tuple[int, ...]:
     return tuple(reversed(range(count)))
 
 
-def _span(memory: mmap.mmap) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+def _span(memory: mmap.mmap | memoryview) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     return ctypes.c_void_p(address), ctypes.c_size_t(len(memory))
 
 
-def _use_huge_pages(fd: int, size: int) -> None:
+@contextlib.contextmanager
+def _running_on(node: Node | None) -> Iterator[None]:
+    """A page comes from the node that first touches it, also where `mbind` is refused."""
+    usual = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):  # This container may use none of its cores.
+        os.sched_setaffinity(0, node.cores if node else usual)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, usual)
+
+
+def _use_huge_pages(fd: int, offset: int, size: int) -> None:
     """Direct I/O is twice as fast on them. From Linux 6.1, even if `shmem_enabled` is `never`."""
     with mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE) as room:  # For an aligned view.
         start = round_up(_span(room)[0].value or 0, _HUGE_PAGE)
         view = ctypes.c_void_p(start), ctypes.c_size_t(size)
         access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
-        if _libc.mmap(*view, access, flags, fd, ctypes.c_long(0)) != start:
+        if _libc.mmap(*view, access, flags, fd, ctypes.c_long(offset)) != start:
             return
         _libc.madvise(*view, mmap.MADV_DONTDUMP)
         for page in map(ctypes.c_void_p, range(start, start + size - _HUGE_PAGE + 1, _HUGE_PAGE)):

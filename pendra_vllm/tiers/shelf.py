@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 import msgspec
 
+from ..rules.budgets import Intake
 from ..rules.keys import Layout
 from .eviction import History
 from .ranking import Batch
-from .segment import Segment
+from .segment import Node, Segment
 
 
 class Copy(msgspec.Struct, eq=False, gc=False):
@@ -40,7 +41,8 @@ class Shelf:
         self.layout = layout
         self.block_bytes = layout.block_bytes
         self.all_shards = (1 << len(layout.slot_bytes)) - 1
-        self.numa_nodes: dict[int, int] = {}
+        self.nodes: dict[int, Node] = {}  # By shard.
+        self.intake = Intake()
         self.copies: dict[bytes, Copy] = {}
         self.owners: dict[Segment, list[Copy | None]] = {}
         self.history = History(0)
@@ -58,6 +60,7 @@ class Shelf:
 
     def place(self, key: bytes, salt: bytes) -> Copy:
         segment, index = self._take_slot()
+        self.intake.slots += 1
         copy = Copy(key, self, segment, index, salt, self.all_shards)
         self.copies[key] = self.owners[segment][index] = copy
         return copy

@@ -1,4 +1,4 @@
-"""The copy engine for vLLM's CPU platform: threads, no GIL, one call for a batch."""
+"""Copies within host memory, for the ring and vLLM's CPU platform: no GIL, one call a batch."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import torch
 
-from .device import Addresses
+from .runtime import Addresses
 
 MIN_BYTES_PER_THREAD = 8 << 20
 MAX_THREADS = 16
@@ -131,15 +131,22 @@ class CpuStream:
     make_compute_wait = abort = synchronize
 
     def wait_for(self, previous: "CpuStream") -> None:
-        previous.synchronize()
+        wait(previous._parts)
 
     def wait_for_compute(self) -> None:
         """The model computes in the calling thread, so it has finished."""
 
 
 class CpuEngine:
-    def __init__(self, threads: int, threads_now: Callable[[], int], caller_copies: bool) -> None:
-        self.pool = ThreadPoolExecutor(threads, "pendra-copy", leave_model_core)
+    def __init__(
+        self,
+        threads: int,
+        threads_now: Callable[[], int],
+        caller_copies: bool,
+        enter_thread: Callable[[], None] = leave_model_core,
+    ) -> None:
+        _compile()
+        self.pool = ThreadPoolExecutor(threads, "pendra-copy", enter_thread)
         self.threads_now = threads_now
         self.caller_copies = caller_copies
 
@@ -152,7 +159,6 @@ class CpuEngine:
 
 class CpuRuntime:
     def __init__(self, model_is_idle: Callable[[], bool] = lambda: False) -> None:
-        _compile()
         cores = min(torch.get_num_threads(), MAX_THREADS)  # This rank's share.
         # A busy model keeps cores for other users. A load is waited for, so it gets the most.
         half, few = max(cores // 2, 1), max(cores // 8, 1)

@@ -1,41 +1,93 @@
-"""What we use of vLLM's `DeviceRuntime` and `CopyEngine`, so that this folder needs no vLLM."""
+"""The device that holds a rank's pool: its copy runtime, and what our threads need beside it."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+import contextlib
+import logging
+import math
+import os
+from collections.abc import Collection
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 
-Addresses = NDArray[np.int64]
+from .cpu import CpuEngine, leave_model_core
+from .runtime import Addresses, Runtime
 
+logger = logging.getLogger("vllm.pendra")
 
-class Batch(Protocol):
-    src_ptrs: NDArray[Any]
-    dst_ptrs: NDArray[Any]
-    sizes: NDArray[Any]
-
-
-class Stream(Protocol):
-    """A failed copy raises RuntimeError."""
-
-    def wait_for_compute(self) -> None: ...
-    def make_compute_wait(self) -> None: ...
-    def wait_for(self, previous: Any) -> None: ...
-    def submit(self, batch: Any, num_ops: int) -> None: ...
-    def abort(self) -> None: ...
-    def done(self) -> bool: ...
-    def synchronize(self) -> None: ...
+HOST_COPY_THREADS = 4
+UNCAPPED_ALLOCATOR_BYTES = 1 << 30  # What torch may yet take, where vLLM has set it no cap.
 
 
-class Engine(Protocol):
-    def new_stream(self) -> Stream: ...
-    def new_batch(self, num_ops: int) -> Batch: ...
+class Device:
+    """As it stands, vLLM's CPU platform, whose pool is host memory."""
+
+    is_gpu = False
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        numa_node: int | None = None,
+        cores: Collection[int] = (),
+        neighbours: int = 1,
+        index: int = 0,
+    ) -> None:
+        """`cores` are those of `numa_node`. `neighbours` counts the host's ranks, this one too."""
+        self.runtime = runtime
+        self.numa_node = numa_node
+        self.cores = cores
+        self.neighbours = neighbours
+        self.index = index  # Torch's, which counts only the devices visible to this process.
+        threads = min(HOST_COPY_THREADS, os.cpu_count() or 1)
+        self._host = CpuEngine(threads, lambda: threads, True, self._move_to_cores)
+
+    def _move_to_cores(self) -> None:
+        leave_model_core()
+        with contextlib.suppress(OSError):  # This process may use none of them.
+            os.sched_setaffinity(0, os.sched_getaffinity(0).intersection(self.cores))
+
+    def enter_thread(self) -> None:
+        """Call in each of our threads, before it uses the runtime."""
+        self._move_to_cores()
+
+    def synchronize(self) -> None:
+        """Waits for all of the device's work. Only for when a stream can't say that it is done."""
+
+    def spare_bytes(self) -> float:
+        """Free device memory that the model won't claim."""
+        return math.inf
+
+    def copy_in_host(self, targets: Addresses, sources: Addresses, sizes: Addresses) -> None:
+        """In the calling thread and a few helpers, without the GIL."""
+        batch, stream = self._host.new_batch(len(sizes)), self._host.new_stream()
+        np.copyto(batch.dst_ptrs, targets)
+        np.copyto(batch.src_ptrs, sources)
+        np.copyto(batch.sizes, sizes)
+        try:
+            stream.submit(batch, len(sizes))
+        finally:
+            stream.synchronize()
 
 
-class Runtime(Protocol):
-    def create_copy_engine(
-        self, *, device_to_cpu: bool, host_memory_is_pinned: bool, page_sizes: Sequence[int]
-    ) -> Engine: ...
-    def relax_stream_capture(self) -> None: ...
-    def register_host(self, ptr: int, num_bytes: int) -> bool: ...
-    def unregister_host(self, ptr: int) -> None: ...
+class Gpu(Device):
+    is_gpu = True
+
+    def enter_thread(self) -> None:
+        super().enter_thread()
+        self.make_current()
+        try:
+            self.runtime.relax_stream_capture()
+        except Exception as error:  # ROCm lacks the call. Graphs are captured before we pin.
+            logger.debug("Pendra can't relax stream capture: %s", error)
+
+    def make_current(self) -> None:
+        torch.accelerator.set_device_index(self.index)
+
+    def synchronize(self) -> None:
+        torch.accelerator.synchronize(self.index)
+
+    def spare_bytes(self) -> float:
+        module = torch.get_device_module()
+        free, total = module.mem_get_info(self.index)
+        if (cap := module.get_per_process_memory_fraction(self.index)) >= 1:
+            return float(free - UNCAPPED_ALLOCATOR_BYTES)
+        return float(free - max(cap * total - module.memory_reserved(self.index), 0))

@@ -1,25 +1,34 @@
-"""Maps the keeper's segments into this process, and pins them in a paced thread."""
+"""Maps the keeper's segments into this process, and pins them in a paced thread of its own."""
 
 import ctypes
 import logging
+import math
 import mmap
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
 
-import numpy as np
-
-from .device import Runtime
-from .plan import Slots
+from .device import Device
+from .faults import Contained
 
 logger = logging.getLogger("vllm.pendra")
 
 REGISTRATION_BYTES = 8 << 20  # Pinning stalls every other CUDA call, so it comes in pieces.
-KEEPER_HEAD_START_SECONDS = 2.0
+# Of the time, while the engine steps. The driver's lock is said to be one for the whole host.
+PINNING_SHARE, UNPINNING_SHARE = 0.25, 0.5
+IDLE_SECONDS = 1.0
+GPU_FLOOR_BYTES = 256 << 20  # Page tables live in GPU memory. Half of what vLLM leaves for such.
+FLOOR_CHECK_BYTES = 256 << 20
+RETRY_SECONDS = 5.0
+UNPIN_TRIES = 3
 _MADV_POPULATE_READ = 22
 _MAP_FAILED = ctypes.c_void_p(-1).value
+T = TypeVar("T")
 
 # Python's own mmap holds a descriptor for each mapping, and the GIL while it advises.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -28,48 +37,45 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [*_SPAN, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = _SPAN
 _libc.madvise.argtypes = [*_SPAN, ctypes.c_int]
-_libc.mincore.argtypes = [*_SPAN, ctypes.c_char_p]
 
 
 @dataclass(eq=False)
 class Mapping:
     address: int
-    size: int
+    slots: int
     slot_bytes: int
-    mapped_at: float
     used_at: float
-    prepared: int = 0  # Bytes from its start that have been mapped in, and offered for pinning.
-    pinned: list[int] = field(default_factory=list)  # Registrations, from its start.
+    prepared: int = 0  # Slots from its start that are mapped in, and pinned if any can be.
+    registrations: list[int] = field(default_factory=list)
     users: int = 0
     on_unmapped: Callable[[], None] = lambda: None
-
-    @property
-    def registration_bytes(self) -> int:
-        return max(REGISTRATION_BYTES // self.slot_bytes, 1) * self.slot_bytes
 
 
 @dataclass
 class Hold:
     """Keeps some slots mapped until it is let go."""
 
-    slots: Slots
-    pinned: bool
-    prepared: bool  # As pinned as they will get.
-    mappings: list[Mapping]
+    addresses: list[int]  # 0 for a slot that was left out.
+    pinned: list[bool]
+    mappings: set[Mapping]
 
 
 class Mappings:
-    def __init__(self, runtime: Runtime, enter_thread: Callable[[], None] = lambda: None) -> None:
-        """`enter_thread` makes the worker's device the current one in a new thread."""
-        self._runtime = runtime
+    def __init__(self, device: Device, pins: bool) -> None:
+        self.stepped_at = -math.inf  # The model's thread sets it.
+        self._device = device
+        self._pins = pins
         self._live: dict[int, Mapping] = {}
         self._unprepared: set[Mapping] = set()
         self._retired: list[Mapping] = []
         self._changed = threading.Condition()
         self._closing = False
-        self._thread = threading.Thread(
-            target=self._work, args=(enter_thread,), name="pendra-pin", daemon=True
-        )
+        self._retry_at = -math.inf
+        self._unchecked_bytes = math.inf  # Pinned since the last look at the GPU's memory.
+        self._call_seconds = {s: deque[float](maxlen=16) for s in (PINNING_SHARE, UNPINNING_SHARE)}
+        self._pinning, self._unpinning = Contained("pin RAM"), Contained("unpin RAM")
+        self._has_warned = False
+        self._thread = threading.Thread(target=self._work, name="pendra-pin", daemon=True)
         self._thread.start()
 
     def add(self, segment: int, fd: int, slots: int, slot_bytes: int) -> None:
@@ -82,9 +88,8 @@ class Mappings:
             return
         for advice in (mmap.MADV_DONTDUMP, mmap.MADV_DONTFORK):
             _libc.madvise(address, size, advice)
-        now = time.monotonic()
         with self._changed:
-            self._live[segment] = mapping = Mapping(address, size, slot_bytes, now, now)
+            self._live[segment] = mapping = Mapping(address, slots, slot_bytes, time.monotonic())
             self._unprepared.add(mapping)
             self._changed.notify_all()
 
@@ -95,6 +100,8 @@ class Mappings:
                 self._unprepared.discard(mapping)
                 self._retired.append(mapping)
                 self._changed.notify_all()
+                return
+        on_unmapped()
 
     def remove_all(self, timeout: float | None = None) -> None:
         """Returns once no copy uses them."""
@@ -105,24 +112,22 @@ class Mappings:
 
     def hold(self, segments: Sequence[int], indexes: Sequence[int]) -> Hold | None:
         """An index of -1 is left out. None if a segment isn't mapped."""
-        ids, index = np.array(segments, np.int64), np.array(indexes, np.int64)
-        addresses, registrations = np.zeros((2, len(index)), np.int64)
-        pinned, prepared, now = True, True, time.monotonic()
+        hold, now = Hold([], [], set()), time.monotonic()
         with self._changed:
-            used = {id: self._live.get(id) for id in set(ids[index >= 0].tolist())}
-            mappings = [mapping for mapping in used.values() if mapping is not None]
-            if len(mappings) < len(used):
-                return None
-            for id, mapping in zip(used, mappings, strict=True):
+            for segment, index in zip(segments, indexes, strict=True):
+                if index < 0:
+                    hold.addresses.append(0)
+                    hold.pinned.append(False)
+                elif mapping := self._live.get(segment):
+                    hold.addresses.append(mapping.address + index * mapping.slot_bytes)
+                    hold.pinned.append(self._pins and index < mapping.prepared)
+                    hold.mappings.add(mapping)
+                else:
+                    return None
+            for mapping in hold.mappings:
                 mapping.users += 1
                 mapping.used_at = now
-                own = (ids == id) & (index >= 0)
-                offsets, step = index[own] * mapping.slot_bytes, mapping.registration_bytes
-                addresses[own] = mapping.address + offsets
-                registrations[own] = mapping.address + offsets // step * step
-                pinned = pinned and offsets.max() // step < len(mapping.pinned)
-                prepared = prepared and offsets.max() < mapping.prepared
-        return Hold(Slots(addresses, registrations), bool(pinned), bool(prepared), mappings)
+        return hold
 
     def let_go(self, hold: Hold) -> None:
         with self._changed:
@@ -131,63 +136,107 @@ class Mappings:
             if self._retired:
                 self._changed.notify_all()
 
+    def wait_until_prepared(self, timeout: float) -> bool:
+        """False if pinning has stopped short, or goes on."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unprepared or self._is_resting, timeout)
+            return not self._unprepared
+
     @property
-    def prepared(self) -> bool:
-        return not self._unprepared
+    def _is_resting(self) -> bool:
+        return time.monotonic() < self._retry_at
 
     def close(self) -> None:
+        self.stepped_at = -math.inf
         self.remove_all(timeout=2)
         with self._changed:
             self._closing = True
             self._changed.notify_all()
         self._thread.join(5)
 
-    def _work(self, enter_thread: Callable[[], None]) -> None:
-        enter_thread()
-        self._runtime.relax_stream_capture()
+    def _work(self) -> None:
+        entered = False
+        while (mapping := self._next_mapping()) is not None:
+            went_well = False
+            with self._pinning:
+                if not entered:
+                    self._device.enter_thread()
+                    entered = True
+                went_well = self._prepare_next(mapping)
+            with self._changed:
+                if not went_well:
+                    self._retry_at = time.monotonic() + RETRY_SECONDS
+                elif mapping.prepared == mapping.slots:
+                    self._unprepared.discard(mapping)
+                self._changed.notify_all()
+
+    def _next_mapping(self) -> Mapping | None:
+        """Waits for the one to prepare, the last used first, and unmaps those that have left."""
         while True:
             with self._changed:
-                while not (idle := [m for m in self._retired if not m.users]):
-                    if self._closing:
-                        return
-                    if self._unprepared:
-                        break
+                idle = next((m for m in self._retired if not m.users), None)
+                if idle is not None:
+                    self._retired.remove(idle)
+                elif self._closing:
+                    return None
+                elif not self._unprepared:
                     self._changed.wait()
-                self._retired = [m for m in self._retired if m.users]
-                latest = max(self._unprepared, key=lambda m: m.used_at, default=None)
-            for mapping in idle:
-                self._unmap(mapping)
-            if latest is not None:
-                self._prepare_next(latest)
+                elif self._is_resting:
+                    self._changed.wait(self._retry_at - time.monotonic())
+                else:
+                    return max(self._unprepared, key=lambda m: m.used_at)
+            if idle is not None:
+                self._unmap(idle)
 
-    def _prepare_next(self, mapping: Mapping) -> None:
-        start, step = mapping.address + mapping.prepared, mapping.registration_bytes
-        size = min(step, mapping.size - mapping.prepared)
+    def _prepare_next(self, mapping: Mapping) -> bool:
+        """False if no more can be pinned for now."""
+        slots = max(REGISTRATION_BYTES // mapping.slot_bytes, 1)
+        slots = min(slots, mapping.slots - mapping.prepared)
+        start = mapping.address + mapping.prepared * mapping.slot_bytes
+        size = slots * mapping.slot_bytes
+        _libc.madvise(start, size, _MADV_POPULATE_READ)  # Or the driver would, under its lock.
+        if self._pins:
+            if not self._has_gpu_memory(size):
+                return self._rest("the GPU's memory is nearly full")
+            if not self._pace(partial(self._device.runtime.register_host, start, size)):
+                return self._rest("the driver refused")
+            mapping.registrations.append(start)
+        mapping.prepared += slots
+        return True
+
+    def _has_gpu_memory(self, size: int) -> bool:
+        if self._unchecked_bytes >= FLOOR_CHECK_BYTES:
+            if self._device.spare_bytes() < GPU_FLOOR_BYTES:
+                return False
+            self._unchecked_bytes = 0
+        self._unchecked_bytes += size
+        return True
+
+    def _rest(self, why: str) -> bool:
+        if not self._has_warned:
+            logger.warning("Pendra pins no more RAM for now: %s. The rest is copied slower.", why)
+        self._has_warned = True
+        return False
+
+    def _pace(self, call: Callable[[], T], share: float = PINNING_SHARE) -> T:
         began = time.monotonic()
-        # Whoever touches a page first is charged for it, and that should be the keeper.
-        if began - mapping.mapped_at < KEEPER_HEAD_START_SECONDS and not _resident(start + size):
-            time.sleep(0.005)
-            return
-        _libc.madvise(start, size, _MADV_POPULATE_READ)
-        began = time.monotonic()
-        unbroken = len(mapping.pinned) * step == mapping.prepared
-        if unbroken and self._runtime.register_host(start, size):
-            mapping.pinned.append(start)
-            time.sleep(time.monotonic() - began)  # The driver's lock is free half of the time.
-        mapping.prepared += size
-        if mapping.prepared == mapping.size:
-            with self._changed:
-                self._unprepared.discard(mapping)
+        result = call()
+        # The quickest of late, since the others also waited for the GIL or the driver's lock.
+        (seconds := self._call_seconds[share]).append(time.monotonic() - began)
+        if began - self.stepped_at < IDLE_SECONDS:
+            time.sleep(min(seconds) * (self._device.neighbours / share - 1))
+        return result
 
     def _unmap(self, mapping: Mapping) -> None:
-        for registration in mapping.pinned:
-            self._runtime.unregister_host(registration)
-        _libc.munmap(mapping.address, mapping.size)
-        mapping.on_unmapped()
-
-
-def _resident(end: int) -> bool:
-    """Whether the page before this address is in memory."""
-    flag = ctypes.create_string_buffer(1)
-    _libc.mincore((end - 1) // mmap.PAGESIZE * mmap.PAGESIZE, 1, flag)
-    return bool(flag.raw[0] & 1)
+        runtime = self._device.runtime
+        for _ in range(UNPIN_TRIES):
+            with self._unpinning:
+                while mapping.registrations:
+                    last = mapping.registrations[-1]
+                    self._pace(partial(runtime.unregister_host, last), UNPINNING_SHARE)
+                    mapping.registrations.pop()
+        # The driver would take other memory at these addresses for what it still holds.
+        if not mapping.registrations:
+            _libc.munmap(mapping.address, mapping.slots * mapping.slot_bytes)
+            with self._unpinning:
+                mapping.on_unmapped()

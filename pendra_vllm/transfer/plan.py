@@ -1,59 +1,55 @@
-"""Turns blocks and slots into the fewest copies."""
+"""Where blocks lie in a rank's pool, and the pieces that copy them. Read by any thread.
+
+In a slot, a block's pages stand end to end. A piece is one page, so it never leaves its slot,
+and so never crosses from one host registration into another, which CUDA refuses.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
-from .device import Addresses
+from .runtime import Addresses
 
-
-class Slots(NamedTuple):
-    """For each block: its slot's address (0 to leave it out), and the slot's host registration."""
-
-    addresses: Addresses
-    registrations: Addresses
+Blocks = NDArray[np.int64]  # A row for each: the number of its KV group, and its id in the pool.
 
 
-class Pieces(NamedTuple):
-    device: Addresses
-    host: Addresses
-    sizes: Addresses
+def blocks_of(ids: Sequence[int] | NDArray[np.integer], group_sizes: Sequence[int]) -> Blocks:
+    """From vLLM's form, in which the ids stand group by group."""
+    return np.stack([np.repeat(np.arange(len(group_sizes)), group_sizes), ids], 1, dtype=np.int64)
 
 
-class DeviceBlocks:
-    """Where a job's blocks lie in the pool. In a slot, a block's pages stand end to end."""
+class Pool:
+    def __init__(self, groups: Sequence[Sequence[torch.Tensor]]) -> None:
+        """For each KV group, its pages: views of bytes, with a row for each block."""
+        self.groups = groups
+        self.page_sizes = [[page.shape[1] for page in pages] for pages in groups]
+        self.block_bytes: Addresses = np.array([sum(sizes) for sizes in self.page_sizes])
+        self.most_pages = max(map(len, groups))
+        self._columns = [
+            np.array([[p.data_ptr(), p.stride(0), p.shape[1]] for p in pages], np.int64)
+            .reshape(-1, 3)
+            .T.copy()
+            for pages in groups
+        ]
+        self._offsets = [sizes.cumsum() - sizes for *_, sizes in self._columns]
 
-    def __init__(self, groups: Sequence[tuple[Addresses, Addresses]]) -> None:
-        """For each KV group: addresses as (blocks, pages), and the size of each page."""
-        blocks = [len(addresses) for addresses, _ in groups]
-        self._device = np.concatenate([addresses.ravel() for addresses, _ in groups])
-        self._sizes = np.concatenate([np.tile(s, len(a)) for a, s in groups])
-        self._offsets = np.concatenate([np.tile(s.cumsum() - s, len(a)) for a, s in groups])
-        self._pages = np.repeat([len(sizes) for _, sizes in groups], blocks)
-        self._starts = np.concatenate([[0], self._pages.cumsum()])
-        self.block_bytes: Addresses = np.repeat([sizes.sum() for _, sizes in groups], blocks)
+    def plan(
+        self, blocks: Blocks, slots: Addresses, device: Addresses, host: Addresses, sizes: Addresses
+    ) -> int:
+        """Writes the pieces into the last three, and returns their count.
 
-    def pieces(self, first: int, slots: Slots) -> Pieces:
-        """Of the blocks from `first` on, merged where they are adjacent at both ends."""
-        last = first + len(slots.addresses)
-        span, pages = slice(self._starts[first], self._starts[last]), self._pages[first:last]
-        bases = slots.addresses.repeat(pages)
-        wanted = bases != 0
-        device, sizes = self._device[span][wanted], self._sizes[span][wanted]
-        host = (bases + self._offsets[span])[wanted]
-        registrations = slots.registrations.repeat(pages)[wanted]
-        begins = np.ones(len(sizes), bool)
-        begins[1:] = (
-            (device[:-1] + sizes[:-1] != device[1:])
-            | (host[:-1] + sizes[:-1] != host[1:])
-            | (registrations[:-1] != registrations[1:])  # CUDA refuses a copy across two.
-        )
-        if begins.all():
-            return Pieces(device, host, sizes)
-        starts = np.flatnonzero(begins)
-        return Pieces(device[starts], host[starts], np.add.reduceat(sizes, starts))
-
-
-def join(parts: Sequence[Pieces]) -> Pieces:
-    return parts[0] if len(parts) == 1 else Pieces(*map(np.concatenate, zip(*parts, strict=True)))
+        In few numpy calls, since each may have to win the GIL back from the model's thread.
+        """
+        start = 0
+        for number, (bases, strides, page_sizes) in enumerate(self._columns):
+            own = blocks[:, 0] == number if len(self._columns) > 1 else slice(None)
+            ids, shape = blocks[own, 1:], (-1, len(bases))
+            if not (count := len(ids) * len(bases)):
+                continue
+            span = slice(start, start := start + count)
+            np.add(ids * strides, bases, out=device[span].reshape(shape))
+            np.add(slots[own, None], self._offsets[number], out=host[span].reshape(shape))
+            sizes[span].reshape(shape)[:] = page_sizes
+        return start

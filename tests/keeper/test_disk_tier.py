@@ -233,9 +233,11 @@ def test_a_store_outwaits_the_long_step_that_holds_the_buffer(host):
     host.home.write_setting("ram", "off")
     host.start_keeper()
     with Borrower(host) as engine:
-        first, answer = engine.link.ask(p.Reserve(keys_of("step", 512), False, 0, 0, b""))
+        first, answer = engine.link.ask(p.Reserve([p.Span(keys_of("step", 512), False, 0, 0, b"")]))
         assert isinstance(answer.result(5), p.Granted)
-        _, waiting = engine.link.ask(p.Reserve(keys_of("next step", 8), False, 0, 512, b""))
+        _, waiting = engine.link.ask(
+            p.Reserve([p.Span(keys_of("next step", 8), False, 0, 512, b"")])
+        )
         time.sleep(WAIT_SECONDS + 0.5)
         engine.link.tell(p.Release(first, True))
         assert isinstance(waiting.result(20), p.Granted)

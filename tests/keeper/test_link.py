@@ -14,7 +14,9 @@ def test_asking_never_waits_and_frames_arrive_whole_and_in_order(host):
 
         def ask(number):
             lookup = engine.link.ask(p.Lookup(keys[: 40_000 >> number % 16], False))[1]
-            lease, _ = engine.link.ask(p.Reserve(keys_of(number, 1), True, number, 0, b""))
+            lease, _ = engine.link.ask(
+                p.Reserve([p.Span(keys_of(number, 1), True, number, 0, b"")])
+            )
             engine.link.tell(p.Release(lease))  # Were it to overtake, the lease would stay.
             return lookup
 

@@ -30,7 +30,6 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from pendra_vllm.engine import guard, weights
 from pendra_vllm.engine.connector import PendraConnector
-from pendra_vllm.keeper import protocol as p
 
 from ..support.host import eventually
 from ..support.models import model
@@ -186,7 +185,6 @@ class Engine:
         tenant = self._connector.tenant
         eventually(lambda: tenant.identity and tenant.client.link, what="the scheduler's link")
         self._step()
-        eventually(lambda: all(each._worker.client.link for each in self._workers))
 
     def wipe(self, pattern):
         assert self.scheduler.reset_prefix_cache()
@@ -228,8 +226,8 @@ class Engine:
             if not step.has_sync_kv_loads:
                 worker.start_load_kv(None)
             worker.wait_for_save()
-            if metadata.store_jobs:  # So that the keeper hears the ranks in this order too.
-                worker._worker.client.link.call(p.GetStatus(), p.Status)
+            if metadata.stores:  # So that the keeper hears the ranks in this order too.
+                time.sleep(0.01)
             results = worker.get_transfer_results(step.finished_req_ids)
             transfers = KVConnectorOutput(
                 finished_recving=results.finished_recving,

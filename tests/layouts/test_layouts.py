@@ -145,14 +145,14 @@ def test_private_bytes_reach_no_file(host, start, name):
 @pytest.mark.parametrize(
     ("defence", "name"),
     [
-        ("connector.narrow_packed_rows", "BLHNC-unequal"),
-        ("connector.narrow_packed_rows", "BHLNC-unequal"),
-        ("connector.narrow_packed_rows", "padded-rows"),
-        ("stores._blank_padding", "LBHNC-unequal"),
+        ("engine.pages.narrow_packed_rows", "BLHNC-unequal"),
+        ("engine.pages.narrow_packed_rows", "BHLNC-unequal"),
+        ("engine.pages.narrow_packed_rows", "padded-rows"),
+        ("transfer.outbound._blank_padding", "LBHNC-unequal"),
     ],
 )
 def test_the_canary_is_found_without_each_defence(host, start, monkeypatch, defence, name):
-    monkeypatch.setattr(f"pendra_vllm.engine.{defence}", lambda *_: True)
+    monkeypatch.setattr(f"pendra_vllm.{defence}", lambda *_: True)
     assert save_after_private_use(host, start, name).count(CANARY) > 0
 
 
@@ -234,7 +234,7 @@ def test_a_request_long_in_the_queue_keeps_its_turn_while_its_answer_is_renewed(
 def in_flight_at_each_forward(engine, count):
     """Collects `count(worker)` as each forward pass begins."""
     seen, forward = [], engine._forward
-    engine._forward = lambda *a: (seen.append(count(engine._workers[0]._worker)), forward(*a))
+    engine._forward = lambda *a: (seen.append(count(engine._workers[0].worker)), forward(*a))
     return seen
 
 
@@ -243,22 +243,11 @@ def test_a_load_begins_before_the_forward_pass_of_its_step(host, start):
         engine.run(prompt("early"))
         engine.wipe(b"a")
         tracked = engine.add(prompt("early"))
-        seen = in_flight_at_each_forward(engine, lambda worker: len(worker._loads._running))
+        seen = in_flight_at_each_forward(
+            engine, lambda worker: len(worker.transfers.loads._running)
+        )
         eventually(lambda: engine._step() or tracked.loaded)
         assert seen[-1] == 1
-
-
-@pytest.mark.parametrize(("usage", "asked_ahead"), [(0.2, 0), (0.8, 1)])
-def test_a_store_asks_for_slots_ahead_only_in_a_crowded_pool(host, start, usage, asked_ahead):
-    with start(**CASES["LBHNC"]) as engine:
-        engine._connector.tenant.pool.get_usage = lambda: usage
-        tracked = engine.add(prompt("ahead"))
-        seen = in_flight_at_each_forward(engine, lambda worker: len(worker._stores._jobs))
-        eventually(lambda: engine._step() or tracked.stores)
-        assert seen[-1] == asked_ahead
-        engine.run(prompt("another"))
-        engine.wipe(b"a")
-        assert engine.run(prompt("ahead")) == {"ram": HIT}
 
 
 def test_a_load_that_waits_too_long_for_its_turn_is_computed(host, start, monkeypatch):
@@ -267,7 +256,7 @@ def test_a_load_that_waits_too_long_for_its_turn_is_computed(host, start, monkey
     with start(**CASES["LBHNC"]) as engine:
         engine.run(prompt("waits"))
         engine.wipe(b"a")
-        engine._workers[0]._worker._loads._lanes[0].submit((turn := threading.Event()).wait)
+        engine._workers[0].worker.transfers.loads._lanes[0].submit((turn := threading.Event()).wait)
         try:
             assert engine.run(prompt("waits")) == {}
         finally:

@@ -15,6 +15,8 @@ def audit(cache):
     pending = [*saver._gathering.values(), *saver._queue, *saver._writing]
     assert saver.pending_blocks == sum(len(run.copies) for run in pending)
     assert all(copy.savable and not copy.missing for run in pending for copy in run.copies)
+    assert saver._closed_runs == Counter(run.chain for run in (*saver._queue, *saver._writing))
+    assert all(lease.is_waiting == (lease in leases.waiting) for lease in leases.held.values())
     holders = [*pending, *leases.held.values(), *leases.orphans]
     known = Counter(copy for holder in holders for copy in holder.copies or ())
     reading = cache.disk is None or cache.disk.is_reading or any(c.filling for c in indexed)

@@ -22,6 +22,12 @@ class Loan:
     id: int
     request: p.Reserve | p.Fetch
     slots: list | None = None  # Key, memory and offset; None until it is granted.
+    places: list | None = None  # Of each slot, among the keys.
+
+    @property
+    def keys(self):
+        spans = getattr(self.request, "spans", [self.request])
+        return [key for span in spans for key in span.keys]
 
 
 class Worker:
@@ -37,7 +43,7 @@ class Worker:
         self._ids = itertools.count(1)
         service.connect(self.peer)
         assert isinstance(self.call(p.Hello(p.VERSION, "worker", 1, "", variables)), p.Welcome)
-        self.call(p.Attach(layout, shard))
+        self.call(p.Attach(layout, shard, pins=True))
 
     def call(self, message, id=None):
         id = id or next(self._ids)
@@ -69,8 +75,9 @@ class Worker:
 
     def _granted(self, loan, grant):
         size = self.layout.slot_bytes[self.shard]
-        places = zip(loan.request.keys, grant.segments, grant.indexes, strict=True)
+        places = zip(loan.keys, grant.segments, grant.indexes, strict=True)
         loan.slots = [(k, self.segments[s], i * size) for k, s, i in places if i >= 0]
+        loan.places = [place for place, index in enumerate(grant.indexes) if index >= 0]
         if isinstance(loan.request, p.Fetch):
             assert len(loan.slots) == len(loan.request.keys)
             self.verify(loan)
@@ -86,11 +93,13 @@ class Worker:
             expected = content(self.layout, self.shard, key)
             assert memory[offset : offset + len(expected)] == expected, "wrong bytes were lent"
 
-    def finish(self, loan, succeed=True):
+    def finish(self, loan, succeed=True, lost=()):
         filled = succeed and loan.slots is not None and isinstance(loan.request, p.Reserve)
         if filled:
-            for key, memory, offset in loan.slots:
+            for place, (key, memory, offset) in zip(loan.places, loan.slots, strict=True):
                 assert memory[offset : offset + 64] == b"\xff" * 64, "a slot was lent twice"
+                if place in lost:
+                    continue
                 data = content(self.layout, self.shard, key)
                 memory[offset : offset + len(data)] = data
             self._counts["blocks stored"] += len(loan.slots)
@@ -98,7 +107,7 @@ class Worker:
             self.verify(loan)
             self._counts["blocks loaded"] += len(loan.slots)
         del self.loans[loan.id]
-        self.call(p.Release(loan.id, filled))
+        self.call(p.Release(loan.id, filled, list(lost)))
 
     def close(self):
         for memory in self.segments.values():

@@ -31,6 +31,7 @@ from .fakes import DISK_FAULTS, Drive, Jobs, Killed
 
 OPERATIONS_PER_SEED = 5000
 MEMORY = 10 * GIB
+FAST = ("memory", "release")  # The lanes that a slow drive leaves alone.
 SETTINGS = {
     "mode": ["memory+nvme"] * 8 + ["memory", "off"],
     "private": ["marked"] * 8 + ["all"],
@@ -132,10 +133,14 @@ class World:
         return keys, family == 6 or self.random.random() < 0.15, 10 * family + branch
 
     def store(self):
-        engine, (keys, private, chain) = self.random.choice(self.engines), self.request()
-        first = self.random.choice((0, 0, self.random.randrange(len(keys))))
+        """Of several requests at once, which may share blocks."""
+        engine, spans = self.random.choice(self.engines), []
+        for _ in range(self.random.choice((1, 1, 3))):
+            keys, private, chain = self.request()
+            first = self.random.choice((0, 0, self.random.randrange(len(keys))))
+            spans.append((keys[first:], private, chain, first, bytes([chain // 10])))
         for worker in engine:
-            worker.borrow(p.Reserve(keys[first:], private, chain, first, bytes([chain // 10])))
+            worker.borrow(p.Reserve([p.Span(*span) for span in spans]))
 
     def load(self):
         engine, (keys, private, _) = self.random.choice(self.engines), self.request()
@@ -152,9 +157,13 @@ class World:
                 assert self.cache.disk._reading.total() == reads, "a private request read the disk"
 
     def finish(self, worker, loan, succeed=True):
+        lost = []
         if isinstance(loan.request, p.Reserve):
-            self.named(worker, loan.request.keys, loan.request.private)
-        worker.finish(loan, succeed)
+            for span in loan.request.spans:
+                self.named(worker, span.keys, span.private)
+            if self.random.random() < 0.05:
+                lost = self.random.choices(range(len(loan.keys)), k=3)
+        worker.finish(loan, succeed, lost)
 
     def loans(self):
         return [(w, loan) for engine in self.engines for w in engine for loan in w.loans.values()]
@@ -173,7 +182,7 @@ class World:
     def run_job(self):
         jobs = self.jobs
         slow = self.now < self.slow_until
-        ready = [i for i, job in enumerate(jobs.unstarted) if not slow or job[0] == "memory"]
+        ready = [i for i, job in enumerate(jobs.unstarted) if not slow or job[0] in FAST]
         if ready:
             index = self.random.choice(ready)
             lane = jobs.unstarted[index][0]

@@ -58,7 +58,9 @@ class Borrower:
         chain = next(self._chains)
         for first in range(0, len(keys), 64):
             part = keys[first : first + 64]
-            lease, answer = self.link.ask(p.Reserve(part, private, chain, first, salt_digest(salt)))
+            lease, answer = self.link.ask(
+                p.Reserve([p.Span(part, private, chain, first, salt_digest(salt))])
+            )
             if isinstance(grant := answer.result(20), p.Granted):
                 for content, memory, offset in self._slots(part, grant):
                     memory[offset : offset + BLOCK] = content

@@ -14,7 +14,7 @@ FRAMES = [
     (1, p.Hello("1.0", "worker", 7, "engine", {"PENDRA_KV_TTL": "8s"})),
     (2, p.Attach(Layout("namespace", "weights", "model", (4096, 8192)), 1)),
     (3, p.Lookup([b"k" * 24, b"l" * 20], False)),
-    (2**40, p.Reserve([b"k" * 24], True, -1, 0, b"s" * 16)),
+    (2**40, p.Reserve([p.Span([b"k" * 24], True, -1, 0, b"s" * 16)])),
     (0, p.Report(0, {"gpu": p.TierStatus(held_bytes=1)}, "standard", None, None, p.Footprint())),
     (4, p.Stop()),
 ]

@@ -1,0 +1,116 @@
+"""Gathers the blocks to store into batches, and knows which of them the pool must keep a while.
+
+The scheduler's thread owns it. It knows no request, so any block of the pool can be offered.
+"""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+from vllm.v1.kv_offload.base import LoadStoreSpec
+
+from ..keeper import protocol as p
+from ..rules.units import MIB
+from .jobs import StoreBatch
+
+# Decoding makes a few blocks at each step, and a batch has its own cost on every rank.
+GATHER_SECONDS = 0.05
+GATHER_BLOCKS = 256
+LEASE_BYTES = 32 * MIB  # For each rank, so that a store can stream through a small RAM tier.
+
+
+@dataclass(eq=False)
+class Offer(LoadStoreSpec):
+    span: p.Span
+    on_end: Callable[[], None]  # Whether or not it was stored: the keeper alone knows that.
+
+
+@dataclass
+class _Batch:
+    opened_at: float = 0.0
+    offers: list[Offer] = field(default_factory=list)
+    groups: list[int] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
+    unfenced: set[int] = field(default_factory=set)
+    reports: int = 0
+
+
+class Batches:
+    def __init__(self, ranks: int) -> None:
+        self.slot_bytes = LEASE_BYTES  # The largest, once the workers have reported.
+        self._ranks = ranks
+        self._ids = itertools.count(-1, -1)  # vLLM's own count up, in the same reports.
+        self._open = _Batch()
+        self._sent: dict[int, _Batch] = {}
+        self._on_idle: list[Callable[[], None]] = []
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._sent or self._open.offers)
+
+    def add(self, offer: Offer, groups: list[int], ids: list[int]) -> None:
+        """For each key, its group's number and its block. They must be whole by the next `take`."""
+        batch = self._open
+        batch.opened_at = batch.opened_at or time.monotonic()
+        batch.offers.append(offer)
+        batch.groups += groups
+        batch.ids += ids
+        batch.unfenced.update(ids)
+
+    def take(self, written: set[int], hurry: bool) -> tuple[StoreBatch | None, set[int]]:
+        """For a step that writes these blocks: a batch if one is due, and the blocks to fence."""
+        batch, sending = self._open, None
+        if batch.offers and (
+            hurry
+            or len(batch.ids) >= GATHER_BLOCKS
+            or time.monotonic() - batch.opened_at >= GATHER_SECONDS
+            or not batch.unfenced.isdisjoint(written)
+        ):
+            blocks = np.array([batch.groups, batch.ids], np.int64).T
+            sending = StoreBatch(next(self._ids), blocks, list(self._leases(batch.offers)))
+            self._sent[sending.id], self._open = batch, _Batch()
+        overwritten: set[int] = set()
+        for batch in self._sent.values():
+            if common := batch.unfenced & written:
+                batch.unfenced -= common
+                overwritten |= common
+        return sending, overwritten
+
+    def _leases(self, offers: list[Offer]) -> Iterator[tuple[bytes, int]]:
+        """Encoded here, once for all ranks."""
+        size, count = max(LEASE_BYTES // self.slot_bytes, 1), 0
+        spans: list[p.Span] = []
+        for offer in offers:
+            span, start = offer.span, 0
+            while keys := span.keys[start : start + size - count]:
+                spans.append(
+                    p.Span(keys, span.private, span.chain, span.position + start, span.salt)
+                )
+                start, count = start + len(keys), count + len(keys)
+                if count == size:
+                    yield msgspec.msgpack.encode(p.Reserve(spans)), count
+                    spans, count = [], 0
+        if spans:
+            yield msgspec.msgpack.encode(p.Reserve(spans)), count
+
+    def reported(self, id: int, ranks: int) -> None:
+        self._sent[id].reports += ranks
+        if self._sent[id].reports == self._ranks:
+            self._end(self._sent.pop(id))
+
+    def drop_unsent(self) -> None:
+        batch, self._open = self._open, _Batch()
+        self._end(batch)
+
+    def when_idle(self, callback: Callable[[], None]) -> None:
+        self._on_idle.append(callback)
+        self._end(_Batch())
+
+    def _end(self, batch: _Batch) -> None:
+        for offer in batch.offers:
+            offer.on_end()
+        while self._on_idle and not self.pending:
+            self._on_idle.pop(0)()
