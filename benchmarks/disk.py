@@ -14,14 +14,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
 import torch
+from vllm.v1.kv_offload.base import GPULoadStoreSpec
 from xxhash import xxh3_64_digest
 
-from pendra_vllm.engine.jobs import LoadOrder, StoreOrder
+from pendra_vllm.engine.batches import Batches, Offer
+from pendra_vllm.engine.jobs import LoadOrder
 from pendra_vllm.engine.loads import DISK_STEP_BYTES, STEPS_AHEAD, Loads
 from pendra_vllm.engine.stores import Stores
 from pendra_vllm.keeper import protocol as p
@@ -31,10 +32,11 @@ from pendra_vllm.keeper.server import THREADS, TICK_SECONDS
 from pendra_vllm.rules.keys import KEY_BYTES, Layout
 from pendra_vllm.rules.units import GIB, MIB
 from pendra_vllm.tiers.runfile import MAX_RUN_BYTES
-from pendra_vllm.transfer.copier import Copier, Transfer
+from pendra_vllm.transfer.copier import Copier
 from pendra_vllm.transfer.cpu import CpuBatch, CpuRuntime
+from pendra_vllm.transfer.device import Device
 from pendra_vllm.transfer.mappings import Mappings
-from pendra_vllm.transfer.plan import DeviceBlocks, Pieces
+from pendra_vllm.transfer.plan import Pool
 from tests.support.host import Host
 
 from . import measure
@@ -52,31 +54,20 @@ class Prompt:
         self.size = count * BLOCK_BYTES
         # Torch's memory is aligned to cache lines, as vLLM's pool therefore is. Numpy's isn't.
         self.pool = torch.randint(2**62, (LAYERS, count, PAGE_BYTES // 8)).numpy()
-        self.keys = self.new_keys()
-        self._order = np.random.default_rng(0).permutation(count)
-
-    def new_keys(self) -> list[bytes]:
-        return [os.urandom(KEY_BYTES) for _ in range(self.pool.shape[1])]
-
-    def blocks(self) -> DeviceBlocks:
-        return measure.pool_blocks(self.pool.ctypes.data, len(self._order), self._order)
-
-
-class NoCopy(Copier):
-    """Leaves the bytes in their slots. With a GPU, that last hop costs the CPU nothing."""
-
-    def start(self, pieces: Pieces, **options: Any) -> Transfer:
-        return super().start(Pieces(*(column[:0] for column in pieces)), **options)
+        self.keys = [os.urandom(KEY_BYTES) for _ in range(count)]
+        self.blocks = np.random.default_rng(0).permutation(count).tolist()
 
 
 class Worker:
     """An engine's own loads and stores, without the engine."""
 
-    def __init__(self, home: Home, copier_type: type[Copier] = Copier) -> None:
-        runtime = CpuRuntime()
-        copier = copier_type(runtime, [PAGE_BYTES] * LAYERS)
-        self._mappings = Mappings(runtime)
-        self._loads = Loads(copier, self._mappings, lambda: None)
+    def __init__(self, home: Home, prompt: Prompt, to_pool: bool) -> None:
+        device, pages = Device(CpuRuntime()), torch.from_numpy(prompt.pool).view(torch.int8)
+        copier = Copier(device, Pool([list(pages)]), BLOCK_BYTES)
+        if not to_pool:  # With a GPU, that last hop costs the CPU nothing.
+            copier.inbound.load = lambda *_: None
+        self._mappings = Mappings(device, pins=False)
+        self._loads = Loads(copier, self._mappings)
         self._stores = Stores(copier, self._mappings)
         self._link = Link(home, self._on_push)
         self._link.call(p.Hello(p.VERSION, "worker", os.getpid(), "benchmark"), p.Welcome)
@@ -87,12 +78,12 @@ class Worker:
         if isinstance(push, p.Map):
             self._mappings.add(push.segment, fd, push.slots, push.slot_bytes)
         else:
-            self._mappings.remove(push.segment, lambda: link.tell(p.Unmapped(push.segment)))
+            self._mappings.remove(push.segment)
 
     def rest(self) -> None:
         """As between requests: the keeper readies its spare slots."""
         time.sleep(2 * TICK_SECONDS)
-        measure.wait_until(lambda: self._mappings.prepared, "the spare slots")
+        measure.wait_for_idle_cores()
 
     def status(self) -> p.Status:
         return self._link.call(p.GetStatus(), p.Status)
@@ -100,8 +91,10 @@ class Worker:
     def store(self, prompt: Prompt, keys: list[bytes]) -> None:
         """Returns once all of it is on the disk."""
         chain, before = int.from_bytes(keys[0][:4]), self.status().disk_written_bytes
-        self._stores.expect(0, self._link, StoreOrder(keys, False, chain, 0, b""), BLOCK_BYTES)
-        self._stores.submit(0, prompt.blocks())
+        batches, offer = Batches(1), Offer(p.Span(keys, False, chain, 0, b""), lambda: None)
+        batches.slot_bytes = BLOCK_BYTES
+        batches.add(offer, [0] * len(keys), prompt.blocks)
+        self._stores.submit(batches.take(set(), hurry=True)[0], self._link)
         measure.wait_until(self._stores.finished, "a store")
         self._link.tell(p.Used(keys, False, chain, reused=0, worked=True))
         measure.wait_until(lambda: not self.status().pending_writes, "the writes")
@@ -110,8 +103,10 @@ class Worker:
         require(status.disk_written_bytes - before >= prompt.size, skipped)
 
     def load(self, prompt: Prompt) -> None:
-        order = LoadOrder(prompt.keys, b"\1" * len(prompt.keys), False)
-        self._loads.start(0, self._link, order, prompt.blocks(), BLOCK_BYTES)
+        order = LoadOrder(b"".join(prompt.keys), b"\1" * len(prompt.keys), False)
+        self._loads.start(
+            0, self._link, order, GPULoadStoreSpec(prompt.blocks, [len(prompt.keys)], [0])
+        )
         require([r.success for r in self._loads.finished(120)] == [True], "a load failed")
 
     def close(self) -> None:
@@ -188,11 +183,9 @@ class Benchmark:
         self._keeper_seconds: dict[str, list[float]] = defaultdict(list)
 
     @contextlib.contextmanager
-    def _new_keeper(
-        self, copier_type: type[Copier], ram: str
-    ) -> Iterator[tuple[psutil.Process, Worker]]:
+    def _new_keeper(self, to_pool: bool, ram: str) -> Iterator[tuple[psutil.Process, Worker]]:
         keeper = self._host.start_keeper(PENDRA_KV_RAM=ram)
-        with contextlib.closing(Worker(self._host.home, copier_type)) as worker:
+        with contextlib.closing(Worker(self._host.home, self._prompt, to_pool)) as worker:
             yield keeper, worker
         self._host.shut_down()
 
@@ -208,7 +201,7 @@ class Benchmark:
         prompt = self._prompt
         with (
             tempfile.TemporaryDirectory(dir=self._host.folder) as folder,
-            self._new_keeper(Copier, "auto") as (keeper, worker),
+            self._new_keeper(True, "auto") as (keeper, worker),
         ):
             ours = partial(worker.store, prompt, prompt.keys)
             raw = partial(self._writer.write, Path(folder), prompt.size)
@@ -218,7 +211,7 @@ class Benchmark:
         prompt = self._prompt
         raw = partial(self._reader.read, self._files())
         raw()  # So that a drive with a cache of its own favours neither side.
-        with self._new_keeper(Copier if to_pool else NoCopy, ram) as (keeper, worker):
+        with self._new_keeper(to_pool, ram) as (keeper, worker):
             if ram == "off":
                 worker.load(prompt)  # From here on, the buffer is reused.
                 worker.rest()

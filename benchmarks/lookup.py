@@ -38,6 +38,8 @@ def look_up(connector: Any, request: Request, expected: int) -> tuple[float, flo
         tokens, _ = connector.get_num_new_matched_tokens(request, 0)
         busy += time.perf_counter() - asked
         connector.connector_scheduler._release_step()
+        if hasattr(connector, "tenant"):
+            connector.tenant.manager.lookups.step_ended()
         if tokens is not None:
             measure.require(tokens == expected, f"{tokens} tokens hit, not {expected}")
             return busy, time.perf_counter() - began
@@ -73,10 +75,10 @@ def main() -> None:
         def new_request(seed: int) -> Callable[[], Request]:
             tokens = random.Random(seed).choices(range(49000), k=TOKENS)
             params = SamplingParams(max_tokens=1, extra_args={VERDICT: "public"})
-            return lambda: Request(next(ids), tokens, params, None, block_hasher=engine._hasher)
+            return lambda: Request(next(ids), tokens, params, None, block_hasher=engine.hasher)
 
-        held, ours = new_request(0), engine._connector
-        link, peer = engine._workers[0]._worker.client.link, peer_of(ours, held())
+        held, ours = new_request(0), engine.connector
+        link, peer = engine.workers[0].worker.transfers.client.link, peer_of(ours, held())
         keys = copy_keys(base.make_offload_key(h, 0) for h in held().block_hashes)
         lease, answer = link.ask(p.Reserve([p.Span(keys, True, 0, 0, b"")]))
         answer.result()

@@ -7,26 +7,14 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 from pendra_vllm.rules.units import GB, KIB
-from pendra_vllm.transfer.device import Addresses
-from pendra_vllm.transfer.plan import DeviceBlocks
 
 LAYERS = 4
 BLOCK_TOKENS = 32
 PAGE_BYTES = 512 * KIB
 BLOCK_BYTES = LAYERS * PAGE_BYTES
-
-
-def pool_blocks(
-    address: int, pool_size: int, blocks: Addresses, page_bytes: int = PAGE_BYTES
-) -> DeviceBlocks:
-    """In a pool of `pool_size` blocks, laid out as (layers, blocks, page)."""
-    layers = BLOCK_BYTES // page_bytes
-    pages = np.arange(layers) * pool_size + blocks[:, None]
-    return DeviceBlocks([(address + pages * page_bytes, np.full(layers, page_bytes))])
 
 
 def positive(text: str) -> int:

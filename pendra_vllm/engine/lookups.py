@@ -13,7 +13,7 @@ from .grid import Grid
 from .pace import Pace
 from .requests import Question, Tracked
 
-BLOCKING_SECONDS = 0.003  # All that the scheduler itself waits in one step.
+BLOCKING_SECONDS = 0.0025  # All that the scheduler waits in a step: under 3 ms, with its waking.
 GIVE_UP_SECONDS = 1.0  # All that a request waits for one.
 FRESH_SECONDS = 2.0
 # Of a much longer prompt, only these are asked about first, so that a miss costs next to nothing.

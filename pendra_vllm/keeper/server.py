@@ -33,14 +33,19 @@ logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
 RECORD_SECONDS = 60.0
-CORES = len(os.sched_getaffinity(0))
-THREADS: dict[Lane, int] = {
-    "read": min(max(CORES, 4), 8),  # Each has megabytes in flight.
-    "write": WRITES_AT_ONCE,
-    "chores": 4,
-    "memory": min(max(CORES // 2, 2), 8),  # One faults in about 2 GB/s, and prefill makes 6.
-    "release": 2,
-}
+
+
+def threads_for(cores: int) -> dict[Lane, int]:
+    return {
+        "read": min(max(cores, 4), 8),  # Each has megabytes in flight.
+        "write": WRITES_AT_ONCE,
+        "chores": 4,
+        "memory": min(max(cores // 2, 2), 8),  # One faults in about 2 GB/s, and prefill makes 6.
+        "release": 2,
+    }
+
+
+THREADS = threads_for(len(os.sched_getaffinity(0)))
 
 
 class AlreadyRunning(OSError):

@@ -1,42 +1,22 @@
-"""An engine in this process: vLLM's scheduler, planning and allocation, under our connector.
+"""An engine whose forward pass writes bytes that depend on the layer and the token prefix."""
 
-Only the forward pass is made up. It writes bytes that depend on the layer and the token prefix.
-"""
-
-import copy
 import functools
 import itertools
-import pickle
 import time
 import zlib
 
 import numpy as np
 import torch
-from vllm import SamplingParams
-from vllm import config as configs
-from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.utils.hashing import sha256
-from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
-from vllm.v1.core import kv_cache_planning as planning
-from vllm.v1.core import kv_cache_utils as utils
+from vllm.config import ModelConfig
 from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import Request
-from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from pendra_vllm.engine import guard, weights
-from pendra_vllm.engine.connector import PendraConnector
-
-from ..support.host import eventually
+from ..support import engine
+from ..support.engine import BLOCK
 from ..support.models import model
 
-BLOCK = 16
 POOL_BLOCKS = 72
-_ids = itertools.count()
 
 
 def _layer(kind, **fields):
@@ -56,35 +36,7 @@ def _layer(kind, **fields):
 @functools.cache
 def _model_config():
     folder = str(model("llama"))
-    return configs.ModelConfig(
-        folder, max_model_len=320, skip_tokenizer_init=True, enforce_eager=True
-    )
-
-
-def _config(ranks, mla):
-    config = configs.VllmConfig(
-        model_config=copy.deepcopy(_model_config()),
-        device_config=configs.DeviceConfig("cpu"),
-        cache_config=configs.CacheConfig(
-            block_size=BLOCK, num_gpu_blocks_override=POOL_BLOCKS, enable_extensible_kv_cache=False
-        ),
-        scheduler_config=configs.SchedulerConfig(
-            max_model_len=320, is_encoder_decoder=False, async_scheduling=False
-        ),
-        parallel_config=configs.ParallelConfig(
-            tensor_parallel_size=ranks, distributed_executor_backend="mp"
-        ),
-        kv_transfer_config=configs.KVTransferConfig(
-            kv_connector="PendraConnector",
-            kv_connector_module_path=PendraConnector.__module__,
-            kv_role="kv_both",
-        ),
-    )
-    # The weights give the namespace its identity. They are hashed, and never loaded.
-    weights.note_files(str(model("llama")), [str(model("llama") / "model.safetensors")])
-    # Afterwards, since the CPU platform would turn prefix caching off for it.
-    config.model_config.model_arch_config.is_deepseek_mla = mla
-    return config
+    return ModelConfig(folder, max_model_len=320, skip_tokenizer_init=True, enforce_eager=True)
 
 
 def _kv(name, tokens, shape):
@@ -136,109 +88,59 @@ class Pool:
                     view[slots // view.shape[2], :, slots % view.shape[2]] = values[places]
 
 
-class Engine:
-    def __init__(self, stack, layout, layers, ranks=1, kernel_block=None):
-        """`layers` has the arguments of `_layer`. `stack` gets what must be shut down."""
-        layers = {f"model.layers.{i}.attn": _layer(**layer) for i, layer in enumerate(layers)}
-        mla = all(isinstance(layer.spec, MLAAttentionSpec) for layer in layers.values())
-        config = _config(ranks, mla)
-        if any(isinstance(layer.spec, MambaSpec) for layer in layers.values()):
+class Engine(engine.Engine):
+    def __init__(
+        self, stack, layout, layers, ranks=1, kernel_block=None, blocks=POOL_BLOCKS, **scheduling
+    ):
+        """`layers` has the arguments of `_layer`."""
+        layers = [_layer(**layer) for layer in layers]
+        self._mla = all(isinstance(layer.spec, MLAAttentionSpec) for layer in layers)
+        config = engine.make_config(_model_config(), ranks, blocks, **scheduling)
+        # Afterwards, since the CPU platform would turn prefix caching off for it.
+        config.model_config.model_arch_config.is_deepseek_mla = self._mla
+        if any(isinstance(layer.spec, MambaSpec) for layer in layers):
             config.cache_config.mamba_block_size = BLOCK
+        self.pools, self._expected, self._kernel_block = [], [], kernel_block
+        self._pattern, self.reused, self.checks_whole_pool = None, 0, True
+        super().__init__(stack, config, layout, layers)
 
-        # As EngineCore does it, with backends that support this one layout.
-        layout = resolve_kv_cache_layout(config, [[layout]] * ranks, layers.values())
-        groups = planning.get_global_kv_cache_groups(config, [layers] * ranks)
-        caches, shards = planning.plan_kv_cache(config, [layers] * ranks, [0] * ranks, groups)
-        config.cache_config.num_gpu_blocks = caches.num_blocks
-        sizes = utils.resolve_kv_cache_block_sizes(caches, config)
-        alignment = utils.resolve_cache_hit_alignment_tokens(caches, config, *sizes)
-        for each in (caches, *shards):
-            each.hash_block_size, each.cache_hit_alignment_tokens = sizes[1], alignment
-
-        self.rank_order = list(range(ranks))
-        self.pools, self._expected, self._workers = [], [], []
-        for rank, shard in enumerate(shards):
-            own = copy.deepcopy(config)
-            own.parallel_config.rank = rank
-            for pools in (self.pools, self._expected):
-                pools.append(Pool(shard, layout, kernel_block, 0 if mla else rank))
-            self._workers.append(worker := PendraConnector(own, KVConnectorRole.WORKER, shard))
-            stack.callback(worker.shutdown)
-            worker.register_kv_caches(self.pools[-1].layers)
-        self.scheduler = Scheduler(
-            vllm_config=config,
-            kv_cache_config=caches,
-            structured_output_manager=StructuredOutputManager(config),
-            block_size=sizes[0],
-            hash_block_size=sizes[1],
-        )
-        self.groups, self._connector = caches.kv_cache_groups, self.scheduler.connector
-        stack.callback(self.scheduler.shutdown)
-        self._aggregator = KVOutputAggregator.from_connector(self._connector, ranks)
-        self._connector.set_xfer_handshake_metadata_pp_aware(
-            {(0, rank): each.get_handshake_metadata() for rank, each in enumerate(self._workers)}
-        )
-        utils.init_none_hash(sha256)
-        self._hasher = utils.get_request_block_hasher(sizes[1], sha256, 0)
-
-        # A store is dropped rather than waited for, so let everyone take their seat first.
-        tenant = self._connector.tenant
-        eventually(lambda: tenant.identity and tenant.client.link, what="the scheduler's link")
-        self._step()
+    def make_pool(self, caches, layout, rank):
+        for pools in (self.pools, self._expected):
+            pools.append(Pool(caches, layout, self._kernel_block, 0 if self._mla else rank))
+        return self.pools[-1].layers
 
     def wipe(self, pattern):
         assert self.scheduler.reset_prefix_cache()
         for pool in (*self.pools, *self._expected):
             pool.fill(pattern)
 
-    def add(self, tokens, private_pattern=None):
-        verdict = {guard.VERDICT: "private" if private_pattern else "public"}
-        params = SamplingParams(max_tokens=1, ignore_eos=True, extra_args=verdict)
-        request = Request(str(next(_ids)), tokens, params, None, block_hasher=self._hasher)
-        self._pattern, self._reused = private_pattern, 0
-        self.scheduler.add_request(request)
-        return self._connector.tenant.requests.by_id[request.request_id]
+    def track(self, tokens, private_pattern=None):
+        self._pattern, self.reused = private_pattern, 0
+        request = self.add(tokens, private=bool(private_pattern))
+        return self.connector.tenant.requests.by_id.get(request.request_id)
+
+    def come_to_rest(self):
+        deadline = time.monotonic() + 60
+        while self.has_work:
+            assert time.monotonic() < deadline, "the engine never came to rest"
+            self.step()
+            time.sleep(0.001)
 
     def run(self, tokens, private_pattern=None):
         """The tokens that each tier gave. After a `wipe`, a hit is checked to the byte."""
-        tracked = self.add(tokens, private_pattern)
-        deadline = time.monotonic() + 60
-        while self.scheduler.has_requests():
-            assert time.monotonic() < deadline, "the engine never came to rest"
-            self._step()
-            time.sleep(0.001)
+        tracked = self.track(tokens, private_pattern)
+        self.come_to_rest()
         loaded = {tier: n for tier, n in tracked.loaded.items() if n}
-        assert sum(loaded.values()) == self._reused, "a load failed"
+        assert sum(loaded.values()) == self.reused, "a load failed"
         return loaded
 
-    def _step(self):
-        step = self.scheduler.schedule()
-        ids, outputs = list(step.num_scheduled_tokens), []
-        sampled = [[] if self.scheduler.requests[id].is_prefill_chunk else [1] for id in ids]
-        for rank in self.rank_order:
-            worker = self._workers[rank]  # It gets the GPU model runner's calls, in their order.
-            metadata = pickle.loads(pickle.dumps(step.kv_connector_metadata))
-            worker.handle_preemptions(metadata)
-            worker.bind_connector_metadata(metadata)
-            if step.has_sync_kv_loads:
-                worker.start_load_kv(None)
-            self._forward(step, rank)
-            if not step.has_sync_kv_loads:
-                worker.start_load_kv(None)
-            worker.wait_for_save()
-            if metadata.stores:  # So that the keeper hears the ranks in this order too.
-                time.sleep(0.01)
-            results = worker.get_transfer_results(step.finished_req_ids)
-            transfers = KVConnectorOutput(
-                finished_recving=results.finished_recving,
-                failed_recving=results.failed_recving,
-                kv_connector_worker_meta=worker.build_connector_worker_meta(),
-            )
-            worker.clear_connector_metadata()
-            outputs.append(ModelRunnerOutput(ids, sampled, kv_connector_output=transfers))
-        self.scheduler.update_from_output(step, self._aggregator.aggregate(outputs))
+    def execute(self, step, message, rank):
+        output = super().execute(step, message, rank)
+        if step.kv_connector_metadata.stores and len(self.workers) > 1:
+            time.sleep(0.01)  # So that the keeper hears the ranks in this order too.
+        return output
 
-    def _forward(self, step, rank):
+    def forward(self, step, rank):
         pool, expected = self.pools[rank], self._expected[rank]
         for id, count in step.num_scheduled_tokens.items():
             request = self.scheduler.requests[id]
@@ -246,7 +148,9 @@ class Engine:
             tokens = list(request.all_token_ids)[: request.num_computed_tokens]
             start = len(tokens) - count
             if start and any(new.req_id == id for new in step.scheduled_new_reqs):
-                self._reused = start
+                self.reused = start
+                if not self.checks_whole_pool:
+                    expected.raw.copy_(pool.raw)
                 expected.write(tables, tokens[:start], 0)
                 wrong = int((pool.raw != expected.raw).sum())
                 assert not wrong, f"{wrong} bytes of rank {rank}'s pool are wrong after the load"

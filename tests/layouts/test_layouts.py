@@ -1,8 +1,5 @@
 """The KV layouts that only GPU backends use, with vLLM's real scheduler and a real keeper."""
 
-import contextlib
-import gc
-import os
 import random
 import threading
 from unittest.mock import patch
@@ -10,7 +7,6 @@ from unittest.mock import patch
 import pytest
 
 from pendra_vllm.cli import control
-from pendra_vllm.engine import wraps
 from pendra_vllm.keeper.protocol import Clear
 
 from ..support.host import eventually
@@ -51,44 +47,6 @@ UNSAVABLE = {"BHLNC-unequal"}
 
 def prompt(seed, length=LENGTH):
     return random.Random(seed).choices(range(100, 49000), k=length)
-
-
-@pytest.fixture(scope="module")
-def harness(shared_host):
-    """Imported late: that is slow, and vLLM sets variables that servers would inherit."""
-    shared_host.env["PENDRA_KV_RAM"] = "128MiB"
-    variables = shared_host.env | {"VLLM_CONFIGURE_LOGGING": "0"}
-    wrapped = set(wraps._wrapped)
-    with patch.dict(os.environ, variables, clear=True):
-        from . import engine
-
-        threads = engine.torch.get_num_threads()
-        engine.torch.set_num_threads(1)
-        shared_host.start_keeper()
-        with patch.dict(vars(engine.utils)):
-            yield engine
-    engine.torch.set_num_threads(threads)
-    for owner, name in wraps._wrapped - wrapped:
-        setattr(owner, name, getattr(owner, name).__wrapped__)
-        wraps._wrapped.remove((owner, name))
-    engine._model_config.cache_clear()
-    gc.collect()  # The workers' copy threads end with their engines.
-
-
-@pytest.fixture
-def host(harness, shared_host):
-    control.clear(shared_host.home, Clear())
-    return shared_host
-
-
-@pytest.fixture(scope="module")
-def start(harness):
-    @contextlib.contextmanager
-    def start(**case):
-        with contextlib.ExitStack() as stack:
-            yield harness.Engine(stack, **case)
-
-    return start
 
 
 @pytest.fixture(scope="class")
@@ -217,7 +175,7 @@ def test_a_long_prompt_hits_whole_though_its_opening_is_asked_about_first(host, 
 def test_a_request_long_in_the_queue_keeps_its_turn_while_its_answer_is_renewed(host, start):
     with start(**CASES["LBHNC"]) as engine:
         engine.run(prompt("queued"))
-        tracked = engine.add(prompt("queued"))
+        tracked = engine.track(prompt("queued"))
         lookups = engine.scheduler.connector.tenant.manager.lookups
         eventually(lambda: lookups.has_answer(tracked))
         tracked.asked_at -= 10
@@ -233,8 +191,8 @@ def test_a_request_long_in_the_queue_keeps_its_turn_while_its_answer_is_renewed(
 
 def in_flight_at_each_forward(engine, count):
     """Collects `count(worker)` as each forward pass begins."""
-    seen, forward = [], engine._forward
-    engine._forward = lambda *a: (seen.append(count(engine._workers[0].worker)), forward(*a))
+    seen, forward = [], engine.forward
+    engine.forward = lambda *a: (seen.append(count(engine.workers[0].worker)), forward(*a))
     return seen
 
 
@@ -242,11 +200,11 @@ def test_a_load_begins_before_the_forward_pass_of_its_step(host, start):
     with start(**CASES["LBHNC"]) as engine:
         engine.run(prompt("early"))
         engine.wipe(b"a")
-        tracked = engine.add(prompt("early"))
+        tracked = engine.track(prompt("early"))
         seen = in_flight_at_each_forward(
             engine, lambda worker: len(worker.transfers.loads._running)
         )
-        eventually(lambda: engine._step() or tracked.loaded)
+        eventually(lambda: not engine.step() and tracked.loaded)
         assert seen[-1] == 1
 
 
@@ -256,7 +214,7 @@ def test_a_load_that_waits_too_long_for_its_turn_is_computed(host, start, monkey
     with start(**CASES["LBHNC"]) as engine:
         engine.run(prompt("waits"))
         engine.wipe(b"a")
-        engine._workers[0].worker.transfers.loads._lanes[0].submit((turn := threading.Event()).wait)
+        engine.workers[0].worker.transfers.loads._lanes[0].submit((turn := threading.Event()).wait)
         try:
             assert engine.run(prompt("waits")) == {}
         finally:

@@ -10,6 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from pendra_vllm.transfer.cpu import CpuRuntime
+from pendra_vllm.transfer.device import Device, Gpu
+
 _MEMCPY_DEFAULT = 4
 _MEMORY_TYPE_HOST = 1
 _CAPTURE_MODE_RELAXED = 2
@@ -148,14 +151,12 @@ class TorchRuntime:
         _call("cudaHostUnregister", ptr)
 
 
-def runtime_for(device):
-    """For "cpu" or "cuda": the runtime that an engine would use, or else its stand-in."""
-    if device == "cpu":
-        from pendra_vllm.transfer.cpu import CpuRuntime
-
-        return CpuRuntime()
+def device_for(kind):
+    """For "cpu" or "cuda": with the runtime that an engine would use, or else the one above."""
+    if kind == "cpu":
+        return Device(CpuRuntime())
     if importlib.util.find_spec("vllm") is None:
-        return TorchRuntime()
+        return Gpu(TorchRuntime(), index=torch.cuda.current_device())
     from vllm.v1.kv_offload.cpu.platforms.factory import get_device_runtime
 
-    return get_device_runtime()
+    return Gpu(get_device_runtime(), index=torch.cuda.current_device())

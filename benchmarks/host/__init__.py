@@ -1,0 +1,1 @@
+"""What the connector and the keeper cost on a GPU host. Only the hardware is modelled."""

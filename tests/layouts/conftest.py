@@ -1,0 +1,48 @@
+import contextlib
+import gc
+import os
+from unittest.mock import patch
+
+import pytest
+
+from pendra_vllm.cli import control
+from pendra_vllm.engine import wraps
+from pendra_vllm.keeper.protocol import Clear
+
+
+@pytest.fixture(scope="module")
+def harness(shared_host):
+    """Imported late: that is slow, and vLLM sets variables that servers would inherit."""
+    shared_host.env["PENDRA_KV_RAM"] = "128MiB"
+    variables = shared_host.env | {"VLLM_CONFIGURE_LOGGING": "0"}
+    wrapped = set(wraps._wrapped)
+    with patch.dict(os.environ, variables, clear=True):
+        from . import engine
+
+        threads = engine.torch.get_num_threads()
+        engine.torch.set_num_threads(1)
+        shared_host.start_keeper()
+        with patch.dict(vars(engine.engine.utils)):
+            yield engine
+    engine.torch.set_num_threads(threads)
+    for owner, name in wraps._wrapped - wrapped:
+        setattr(owner, name, getattr(owner, name).__wrapped__)
+        wraps._wrapped.remove((owner, name))
+    engine._model_config.cache_clear()
+    gc.collect()  # The workers' copy threads end with their engines.
+
+
+@pytest.fixture
+def host(harness, shared_host):
+    control.clear(shared_host.home, Clear())
+    return shared_host
+
+
+@pytest.fixture(scope="module")
+def start(harness):
+    @contextlib.contextmanager
+    def start(**case):
+        with contextlib.ExitStack() as stack:
+            yield harness.Engine(stack, **case)
+
+    return start

@@ -1,0 +1,245 @@
+"""Stores, fences and faults on the strict stand-in for CUDA, under vLLM's real scheduler."""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+from pendra_vllm.keeper import protocol as p
+
+from ..support.host import eventually
+from ..support.strict_cuda import CALLS, Stream
+from ..support.strict_worker import strict_cards
+from .test_layouts import CASES, HIT, prompt
+
+TIGHT = 24  # Blocks in a pool where a prompt soon takes those of the last.
+
+
+@pytest.fixture
+def on_card(host, start):
+    @contextlib.contextmanager
+    def on_card(name="LBHNC", prepare=lambda card: None, **options):
+        with strict_cards(prepare) as cards, start(**CASES[name], **options) as engine:
+            engine.cards, engine.checks_whole_pool = cards, False
+            yield engine
+
+    return on_card
+
+
+def violations(engine):
+    return {violation for card in engine.cards for violation in card.violations}
+
+
+def run_back_to_back(engine, prompts):
+    """Each begins before the last one's store can have ended. Returns at the last one's end."""
+    for tokens in prompts:
+        request = engine.add(tokens)
+        while not request.is_finished():
+            engine.step() or time.sleep(0.001)
+
+
+def reused_by(engine, prompts):
+    """Every byte of each hit is checked."""
+    found = []
+    for tokens in prompts:
+        engine.come_to_rest()
+        engine.wipe(b"a")
+        engine.track(tokens)
+        engine.come_to_rest()
+        found.append(engine.reused)
+    return found
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize("name", ["LBHNC", "LBHNC-unequal", "hybrid-rows", "tp2", "mla-tp2"])
+def test_blocks_that_are_reused_at_once_are_stored_all_the_same(on_card, name, asynchronous):
+    prompts = [prompt(f"{name} {number}") for number in range(6)]
+    with on_card(name, blocks=TIGHT + 12 * ("-" in name), async_scheduling=asynchronous) as engine:
+        for card in engine.cards:
+            card.delay = 0.03
+        run_back_to_back(engine, prompts)
+        assert reused_by(engine, prompts) == [HIT] * len(prompts)
+        assert sum(card.counts["make_compute_wait"] for card in engine.cards) > 0
+    assert violations(engine) == set()
+
+
+@pytest.mark.parametrize("name", ["LBHNC", "LBHNC-unequal", "hybrid-rows"])
+def test_a_fence_loses_nothing_while_the_keeper_is_late(host, on_card, name):
+    prompts = [prompt(f"late {name} {number}") for number in range(4)]
+    with on_card(name, blocks=TIGHT + 12 * ("-" in name)) as engine:
+        requests = [engine.track(tokens) for tokens in prompts]
+        eventually(lambda: all(tracked.question.answer.done() for tracked in requests))
+        (keeper := host.keeper()).suspend()
+        try:
+            while not all(tracked.request.is_finished() for tracked in requests):
+                engine.step()
+        finally:
+            keeper.resume()
+        assert engine.cards[0].counts["make_compute_wait"] > 0
+        assert reused_by(engine, prompts) == [HIT] * len(prompts)
+    assert violations(engine) == set()
+
+
+def test_with_the_ring_full_too_a_fence_drops_only_what_is_overwritten(host, on_card, monkeypatch):
+    monkeypatch.setattr("pendra_vllm.transfer.ring.RING_BYTES", 0)
+    with on_card(blocks=15) as engine:
+        first, second = engine.track(tokens := prompt("head")), engine.track(prompt("other", 100))
+        eventually(lambda: first.question.answer.done() and second.question.answer.done())
+        (keeper := host.keeper()).suspend()
+        try:
+            while not second.request.is_finished():
+                engine.step()
+        finally:
+            keeper.resume()
+        # The second takes the three free blocks and the first's last four. The ring saves one.
+        engine.come_to_rest()
+        found = engine.connector.tenant.client.link.call(
+            p.Lookup([key[-20:] + bytes(4) for key in first.request.block_hashes], True), p.Found
+        )
+        assert found.tiers.count(p.Tier.RAM) == 8
+        assert reused_by(engine, [tokens])[0] >= 7 * 16
+    assert violations(engine) == set()
+
+
+@pytest.mark.parametrize(
+    ("call", "violation"),
+    [
+        ("wait_for_compute", "a copy didn't wait for the model"),
+        ("make_compute_wait", "the model didn't wait for a copy"),
+    ],
+)
+def test_the_card_notices_a_wait_that_is_left_out(on_card, monkeypatch, call, violation):
+    monkeypatch.setattr(Stream, call, lambda _: None)
+    with on_card(blocks=TIGHT) as engine:
+        engine.cards[0].delay = 0.2
+        run_back_to_back(engine, [prompt(f"{call} {number}") for number in range(4)])
+        engine.come_to_rest()
+    assert violation in violations(engine)
+
+
+class Fault:
+    """Raises at some of the calls of one name, counted from when it is armed."""
+
+    def __init__(self, name, numbers):
+        self.name, self.numbers, self.raised = name, numbers, 0
+        self._calls = itertools.count()
+
+    def __call__(self, name):
+        if name in self.name.split("+") and next(self._calls) in self.numbers:
+            self.raised += 1
+            raise (RuntimeError, ValueError)[self.raised % 2](f"injected into {name}")
+
+
+def test_an_exception_at_any_call_of_the_start_leaves_an_engine_that_serves(on_card, monkeypatch):
+    """It is cached, or it says why not."""
+    monkeypatch.setattr("pendra_vllm.transfer.ring.RING_BYTES", 1 << 20)
+    with on_card() as engine:
+        calls = engine.cards[0].counts.copy()
+    outcomes = Counter()
+    for name in calls.keys() & CALLS:
+        # How often a copy is polled varies, but the first and the last calls are certain.
+        for number in {0, min(calls[name] - 1, 1 if name == "done" else 99)}:
+            fault = Fault(name, {number})
+            with on_card(prepare=lambda card: setattr(card, "fault", fault)) as engine:  # noqa: B023
+                problem = engine.connector.tenant.manager.problem
+                reused = reused_by(engine, [prompt(f"start {name} {number}")] * 2)
+                assert problem is None or f"rank 0: injected into {name}" in problem
+                assert reused[1] in ((0,) if problem else (0, HIT))
+            assert violations(engine) == set(), (name, number)
+            outcomes[bool(problem), reused[1]] += fault.raised
+    assert min(outcomes[True, 0], outcomes[False, HIT]) >= 4, outcomes
+
+
+WHILE_SERVING = [
+    *"wait_for_compute wait_for submit done synchronize make_compute_wait make_current".split(),
+    "submit, once queued",
+    "submit, once queued+abort",
+    "synchronize+abort+synchronize the device",
+]
+
+
+@pytest.mark.parametrize("name", WHILE_SERVING)
+def test_an_exception_at_any_call_while_serving_is_a_miss(on_card, monkeypatch, name):
+    monkeypatch.setattr("pendra_vllm.transfer.streams.LANDING_SECONDS", 0.2)
+    prompts = [prompt(f"serving {name} {number}") for number in range(8)]
+    with on_card(blocks=TIGHT) as engine:
+        card, threads = engine.cards[0], set(threading.enumerate())
+        card.delay = 0.02
+        card.fault = fault = Fault(name, {n for n in range(60) if n % 7 < 1 + 2 * ("+" in name)})
+        run_back_to_back(engine, prompts)
+        reused_by(engine, prompts)
+        assert fault.raised
+        card.fault = lambda name: None
+        reused_by(engine, prompts)
+        assert reused_by(engine, prompts) == [HIT] * len(prompts), "hits come back"
+        assert all(thread.is_alive() for thread in threads if thread.name.startswith("pendra"))
+        assert engine.scheduler.kv_cache_manager.usage == 0
+    # Where ordering itself has failed, the copy races, and its blocks are thrown away.
+    racing = {"the model didn't wait for a copy", "a copy didn't wait for the model"}
+    excused = {"make_compute_wait": racing, WHILE_SERVING[-1]: racing}
+    assert violations(engine) - excused.get(name, set()) == set()
+
+
+SCHEDULERS_OWN = (
+    "requests.Requests.admit lookups.Lookups.ask lookups.Lookups.has_answer grid.Grid.keys_before "
+    "pace.Pace.load_began pace.Pace.step_ended counts.Counts.started counts.Counts.admitted "
+    "counts.Counts.load_ended fingerprints.Divergences.observe batches.Batches.add "
+    "batches.Batches.take jobs.LoadOrder.keys stores.Stores._release stores.Stores._answered"
+).split()
+
+
+@pytest.mark.parametrize("name", SCHEDULERS_OWN)
+def test_an_exception_in_our_own_books_fails_no_request(on_card, monkeypatch, name):
+    prompts, raised = [prompt(f"books {name} {number}") for number in range(3)], []
+
+    def fail(*_, **__):
+        raised.append(name)
+        raise KeyError(name)
+
+    with on_card(blocks=TIGHT) as engine:
+        run_back_to_back(engine, prompts[:1])
+        engine.come_to_rest()
+        with monkeypatch.context() as patches:
+            patches.setattr(f"pendra_vllm.engine.{name}", fail)
+            run_back_to_back(engine, prompts[1:])
+            reused_by(engine, prompts)
+        assert raised
+        reused_by(engine, prompts)
+        assert engine.scheduler.kv_cache_manager.usage == 0
+
+
+def test_a_silent_keeper_holds_a_step_up_once_however_many_requests_ask(host, start, monkeypatch):
+    from pendra_vllm.engine import lookups
+
+    waits, wait = [], lookups.wait
+    monkeypatch.setattr(lookups, "wait", lambda *args: (waits.append(args[1]), wait(*args)))
+    with start(**CASES["LBHNC"]) as engine:
+        (keeper := host.keeper()).suspend()
+        try:
+            for _ in range(2):
+                waits.clear()
+                for number in range(40):
+                    engine.add(prompt(f"silent {number}", 40))
+                engine.step()
+                assert 0 < sum(waits) < 0.003
+        finally:
+            keeper.resume()
+        engine.come_to_rest()
+
+
+def test_decoded_blocks_travel_in_batches_across_requests(host, start):
+    with start(**CASES["LBHNC"]) as engine:
+        batches, execute = [], engine.execute
+        engine.execute = lambda step, *rest: (
+            batches.append(step.kv_connector_metadata.stores),
+            execute(step, *rest),
+        )[1]
+        for number in range(16):
+            engine.add(prompt(f"decodes {number}", 1 + number % 2), max_tokens=20)
+        engine.come_to_rest()
+        sizes = [len(batch.blocks) for batch in batches if batch]
+        assert (sum(sizes), min(sizes) >= 8) == (16, True)
+        assert host.status().tiers["ram"].held_bytes == 16 * engine.groups[0].page_size_bytes
