@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ..keeper import protocol as p
-from ..keeper.home import Home, own_variables
+from ..keeper.home import NO_KEEPER, Home, own_variables
 from ..keeper.link import KeeperError, Link, call_keeper
 from ..keeper.service import STOP_SECONDS
 from ..tiers.context import Lane, T, Tally
 from ..tiers.disk import DiskTier
 from ..tiers.folder import SUBFOLDER, Folder
-
-NO_KEEPER = (FileNotFoundError, ConnectionRefusedError)
 
 
 def _call(home: Home, message: p.Request, expected: type[p.M], timeout: float = 5) -> p.M | None:

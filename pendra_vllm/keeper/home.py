@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import re
+import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -16,6 +17,7 @@ from ..rules import settings as rules
 from ..rules.settings import HOME_VARIABLE, Settings, SettingsError
 
 MAX_SETTINGS_BYTES = 64 * 1024
+NO_KEEPER = (FileNotFoundError, ConnectionRefusedError)
 _CACHE_DIR = rules.DEFINITIONS["cache_dir"].variable
 # TOML wants quotes around `ttl = 8s` and `ram = 30%`; people don't type them.
 _BARE_VALUE = re.compile(r"""^([ \t]*[\w-]+[ \t]*=[ \t]*)([^\s"'#].*?)([ \t]+#.*|[ \t]*)$""", re.M)
@@ -23,7 +25,7 @@ _BARE_VALUE = re.compile(r"""^([ \t]*[\w-]+[ \t]*=[ \t]*)([^\s"'#].*?)([ \t]+#.*
 
 @cache
 def host_id() -> str:
-    """The same in every container of a host, and different on hosts that share a home."""
+    """Differs on hosts that share a home. A host's containers agree on it, but not under gVisor."""
     return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
 
 
@@ -50,12 +52,15 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Raises BlockingIOError if it would have to wait, and may not."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
+        fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
     finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_UN)  # Or a child that was forked meanwhile would keep it.
         os.close(fd)
 
 
@@ -110,13 +115,30 @@ class Home:
         self.state.mkdir(0o700, exist_ok=True)
 
     @contextlib.contextmanager
-    def socket_address(self) -> Iterator[str]:
+    def socket_address(self, file: Path | None = None) -> Iterator[str]:
         """Through a descriptor, since a socket's path may be only 107 bytes long."""
         fd = os.open(self.state, os.O_PATH | os.O_DIRECTORY)
         try:
-            yield f"/proc/self/fd/{fd}/{self.socket_file.name}"
+            yield f"/proc/self/fd/{fd}/{(file or self.socket_file).name}"
         finally:
             os.close(fd)
+
+    def connect(self, timeout: float) -> socket.socket:
+        """To this host's keeper, whatever its `host_id`: another host's socket refuses us."""
+        try:
+            return self._connect(self.socket_file, timeout)
+        except NO_KEEPER:
+            for file in sorted(self.state.glob("keeper-*.sock")):
+                with contextlib.suppress(*NO_KEEPER, PermissionError):
+                    return self._connect(file, timeout)
+            raise
+
+    def _connect(self, file: Path, timeout: float) -> socket.socket:
+        with socket.socket(socket.AF_UNIX) as client, self.socket_address(file) as address:
+            client.settimeout(timeout)
+            client.connect(address)
+            client.settimeout(None)
+            return client.dup()
 
     def cache_dir(self, settings: Settings) -> Path:
         return self.path / settings.cache_dir

@@ -53,15 +53,7 @@ class Link:
         self, home: Home, on_push: Callable[["Link", p.Map | p.Unmap, int], None] | None = None
     ) -> None:
         """`on_push` runs in the reading thread, and owns the descriptor of a `Map`."""
-        self._socket = socket.socket(socket.AF_UNIX)
-        try:
-            self._socket.settimeout(STALLED_SECONDS)
-            with home.socket_address() as address:
-                self._socket.connect(address)
-            self._socket.settimeout(None)
-        except OSError:
-            self._socket.close()
-            raise
+        self._socket = home.connect(STALLED_SECONDS)
         self.lost = threading.Event()
         self._on_push = on_push
         self._ids = itertools.count(1)

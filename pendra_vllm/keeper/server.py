@@ -26,7 +26,7 @@ from . import host
 from .cache import Cache
 from .connection import Connection
 from .governor import Governor, Host
-from .home import Home, write_atomically
+from .home import NO_KEEPER, Home, locked, write_atomically
 from .service import Service
 
 logger = logging.getLogger(__name__)
@@ -110,7 +110,9 @@ async def _accept(listener: socket.socket, service: Service) -> None:
             client.close()
 
 
-async def _serve(home: Home, own_variables: Mapping[str, str] | None) -> NoReturn:
+async def _serve(
+    home: Home, listener: socket.socket, own_variables: Mapping[str, str] | None
+) -> NoReturn:
     loop = asyncio.get_running_loop()
     loop.set_exception_handler(_crash)
     jobs = ThreadJobs()
@@ -125,7 +127,7 @@ async def _serve(home: Home, own_variables: Mapping[str, str] | None) -> NoRetur
     jobs.after_each = service.advance
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, service.stop)
-    accepting = asyncio.create_task(_accept(_listen(home), service))
+    accepting = asyncio.create_task(_accept(listener, service))
     accepting.add_done_callback(lambda task: task.result())
     logger.info("The keeper for %s is up, as pid %d.", home.path, os.getpid())
 
@@ -156,6 +158,11 @@ def run(home: Home, own_variables: Mapping[str, str] | None) -> NoReturn:
     try:
         lock = os.open(home.lock_file, os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # One with another host_id has another lock, so only its socket shows that it runs here.
+        with locked(home.state / "start.lock"):
+            with contextlib.suppress(*NO_KEEPER), home.connect(timeout=1):
+                raise BlockingIOError
+            listener = _listen(home)
     except BlockingIOError:
         raise AlreadyRunning(f"A keeper is already running for {home.path}.") from None
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -164,4 +171,4 @@ def run(home: Home, own_variables: Mapping[str, str] | None) -> NoReturn:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    asyncio.run(_serve(home, own_variables))
+    asyncio.run(_serve(home, listener, own_variables))
