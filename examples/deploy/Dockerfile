@@ -7,4 +7,6 @@ RUN python3 -m pip install --no-cache-dir /opt/pendra-vllm
 
 # Mount a volume here, or the disk tier ends with the container.
 ENV PENDRA_VLLM_HOME=/var/lib/pendra
+# Open to any user id, as /tmp is. The folders that Pendra makes in it are private.
+RUN install -d -m 1777 "$PENDRA_VLLM_HOME"
 ENTRYPOINT ["vllm", "serve", "--kv-connector", "pendra"]

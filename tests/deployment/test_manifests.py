@@ -30,8 +30,20 @@ def run(tool, *words):
     return done
 
 
+def dockerfile():
+    return DockerfileParser(fileobj=io.BytesIO((DEPLOY / "Dockerfile").read_bytes())).structure
+
+
+def test_the_dockerfile_makes_a_home_that_any_user_can_write_to(tmp_path):
+    *_, variable, step, _ = (s for s in dockerfile() if s["instruction"] != "COMMENT")
+    assert (variable["instruction"], step["instruction"]) == ("ENV", "RUN")
+    name = variable["value"].partition("=")[0]
+    run("env", f"{name}={tmp_path}/lib/pendra", "sh", "-c", step["value"])
+    assert (tmp_path / "lib/pendra").stat().st_mode & 0o7777 == 0o1777
+
+
 def test_the_dockerfile_copies_what_the_install_test_builds_from():
-    steps = DockerfileParser(fileobj=io.BytesIO((DEPLOY / "Dockerfile").read_bytes())).structure
+    steps = dockerfile()
     words = {s["instruction"]: s["value"] for s in steps}
     copied = [name for s in steps if s["instruction"] == "COPY" for name in s["value"].split()[:-1]]
     assert sorted(copied) == sorted(SOURCES)
