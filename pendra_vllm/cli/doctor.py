@@ -62,6 +62,14 @@ def _check_install(quick: bool) -> Iterator[Finding]:
             )
 
 
+def _check_allocator() -> Iterator[Finding]:
+    """Only a warning, since the engine may have the flag."""
+    if "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""):
+        text = "vLLM refuses to start any KV connector with expandable_segments:True"
+        fix = "Take it out of PYTORCH_CUDA_ALLOC_CONF, or serve with --enable-cumem-allocator."
+        yield Finding("allocator", "warn", text, fix)
+
+
 def _check_keeper(effect: InEffect) -> Iterator[Finding]:
     if (status := effect.status) is not None:
         yield Finding("keeper", "ok", f"pid {status.keeper_pid}, {len(status.engines)} engine(s)")
@@ -128,6 +136,7 @@ def examine(home: Home, quick: bool) -> Iterator[Finding]:
         yield from _check_memory(effect)
         if effect.settings.mode == "memory+nvme":
             yield from check_folder(effect)
+    yield from _check_allocator()
     yield from _check_install(quick)  # Last, since loading vLLM takes a while.
 
 

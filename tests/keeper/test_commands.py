@@ -121,8 +121,8 @@ def findings(host, *options, **variables):
 
 
 def test_doctor_passes_a_good_install_and_leaves_nothing_behind(host):
-    ok, checks = findings(host)
-    assert ok
+    ok, checks = findings(host, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:False")
+    assert ok and "allocator" not in checks
     assert checks["plugin"]["detail"] == "loads in vLLM"
     expected = {"vLLM", "RAM share", "memory", "lock limit", "swap", "drive", "read speed"}
     assert expected <= checks.keys()
@@ -138,6 +138,11 @@ def test_doctor_passes_a_good_install_and_leaves_nothing_behind(host):
         ({"PENDRA_KV_CACHE_DIR": "/dev/shm/pendra-doctor"}, "drive", "warn"),
         ({"PENDRA_KV_RAM": "100%"}, "RAM share", "warn"),
         ({"PENDRA_KV_KEEPER": "external"}, "keeper", "warn"),
+        (
+            {"PYTORCH_CUDA_ALLOC_CONF": "backend:native,expandable_segments:True"},
+            "allocator",
+            "warn",
+        ),
     ],
 )
 def test_doctor_names_a_fault_and_its_fix(host, variables, check, level):
