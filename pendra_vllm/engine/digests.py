@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import threading
 import time
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +13,10 @@ import xxhash
 
 from ..keeper.home import Home, locked
 from ..rules.keys import digest_of
-from ..rules.units import MIB
+from ..rules.units import MIB, PAGE
 
 SETTLED_SECONDS = 2  # A file this fresh could change again within one tick of its clock.
+THREADS = 8  # They mostly wait for the drive, so the count of cores doesn't matter.
 
 
 class Stamp(NamedTuple):
@@ -48,15 +51,34 @@ def _hash_file(stamp: Stamp) -> str:
     return digest.hexdigest()
 
 
-def _content(stamp: Stamp, home: Home) -> str:
-    record = home.state / "weights" / digest_of({"file": stamp[1:]})
+def _record_name(stamp: Stamp) -> str:
+    """Without the device's number, which a new mount may change.
+
+    To be mistaken for this one, a file on another drive would need its path, inode, size, times
+    to the nanosecond, and sampled bytes. Images and buckets make up times in whole seconds, which
+    tell too little, so there the device stays in.
+    """
+    with open(stamp.path, "rb", buffering=0) as file:
+        samples = [os.pread(file.fileno(), PAGE, stamp.size * n // 8) for n in range(8)]
+    known = stamp._replace(
+        path=os.path.realpath(stamp.path), device=0 if stamp.ctime_ns % 10**9 else stamp.device
+    )
+    return digest_of({"file": known, "samples": xxhash.xxh3_128_hexdigest(b"".join(samples))})
+
+
+def _content(stamp: Stamp, home: Home, wait: bool) -> str | None:
+    """None if another is hashing it, and we may not wait."""
+    record = home.state / "weights" / _record_name(stamp)
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # Without a home to remember in, it still hashes.
+        try:
             home.create()
             record.parent.mkdir(0o700, exist_ok=True)
-            stack.enter_context(locked(record))  # Ranks share the work.
+            stack.enter_context(locked(record, wait))
             if len(remembered := record.read_text(errors="replace")) == 32:
                 return remembered
+        except OSError as error:  # Without a home to remember in, it still hashes.
+            if isinstance(error, BlockingIOError) and not wait:
+                return None
         settled = time.time() - stamp.ctime_ns / 1e9 > SETTLED_SECONDS
         content = _hash_file(stamp)
         if settled:
@@ -65,6 +87,40 @@ def _content(stamp: Stamp, home: Home) -> str:
         return content
 
 
+def in_background(work: Callable[[], None]) -> threading.Thread | None:
+    """None if no thread can start. Not in a pool, whose threads keep a process from exiting."""
+    thread = threading.Thread(target=work, name="pendra-hash", daemon=True)
+    with contextlib.suppress(RuntimeError):
+        thread.start()
+        return thread
+    return None
+
+
 def digest_files(stamps: Iterable[Stamp], home: Home) -> str:
     """Of their names and content, not their folder. Raises OSError if one has changed."""
-    return digest_of({"files": [(Path(s.path).name, _content(s, home)) for s in stamps]})
+    stamps = list(stamps)
+    queue = deque((stamp, False) for stamp in dict.fromkeys(stamps))
+    contents: dict[Stamp, str] = {}
+    errors: list[Exception] = []
+
+    def work() -> None:
+        while not errors:
+            try:
+                stamp, wait = queue.popleft()
+            except IndexError:
+                return
+            try:
+                if content := _content(stamp, home, wait):
+                    contents[stamp] = content
+                else:  # Ranks share the work: wait for this file only when no other is left.
+                    queue.append((stamp, True))
+            except Exception as error:
+                errors.append(error)
+
+    helpers = [in_background(work) for _ in range(min(THREADS, len(queue)) - 1)]
+    work()
+    for helper in filter(None, helpers):
+        helper.join()
+    if errors:
+        raise OSError(str(errors[0]) or repr(errors[0])) from errors[0]
+    return digest_of({"files": [(Path(s.path).name, contents[s]) for s in stamps]})

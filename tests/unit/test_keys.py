@@ -2,13 +2,23 @@
 
 import math
 import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+import xxhash
 
 from pendra_vllm.engine import digests
 from pendra_vllm.engine.digests import Stamp, digest_files
-from pendra_vllm.keeper.home import Home
+from pendra_vllm.keeper.home import Home, locked
 from pendra_vllm.rules.keys import copy_keys, digest_of, salt_digest
+
+from ..support.host import eventually
+
+PINNED = "f87765f861f04ad6b166cfb2fb13738a"
 
 
 def test_the_digest_of_facts_is_pinned_whatever_their_order():
@@ -62,9 +72,8 @@ def change_last_byte(path):
 
 
 def test_the_digest_of_files_is_pinned_wherever_their_folder_is(model):
-    pinned = "f87765f861f04ad6b166cfb2fb13738a"
-    assert digest(model) == pinned
-    assert digest(model.rename(model.with_name("moved"))) == pinned
+    assert digest(model) == PINNED
+    assert digest(model.rename(model.with_name("moved"))) == PINNED
 
 
 def test_one_changed_byte_changes_it_though_size_and_mtime_dont(model):
@@ -103,3 +112,58 @@ def test_a_file_changed_since_it_was_loaded_has_no_digest(model, tmp_path):
     change_last_byte(model / "b.safetensors")
     with pytest.raises(OSError, match="changed"):
         digest_files([stamp], Home(tmp_path / "home"))
+
+
+@pytest.mark.parametrize(("ctime_ns", "hashings"), [(10**9 + 1, 1), (10**9, 2)])
+def test_a_new_device_number_is_ignored_unless_the_times_are_made_up(
+    model, hashed, monkeypatch, ctime_ns, hashings
+):
+    monkeypatch.setattr(Stamp, "is_current", lambda _: True)
+    stamp = Stamp.of(model / "b.safetensors")._replace(ctime_ns=ctime_ns)
+    for device in (1, 2):
+        digest_files([stamp._replace(device=device)], Home(model.parent / "home"))
+    assert len(hashed) == hashings
+
+
+def test_a_twin_on_another_drive_is_not_mistaken_for_a_remembered_file(model, monkeypatch):
+    monkeypatch.setattr(Stamp, "is_current", lambda _: True)
+    stamp, home = Stamp.of(model / "b.safetensors"), Home(model.parent / "home")
+    before = digest_files([stamp], home)
+    change_last_byte(model / "b.safetensors")
+    assert digest_files([stamp._replace(device=stamp.device + 1)], home) != before
+
+
+def test_files_are_hashed_at_once(model, monkeypatch):
+    both, original = threading.Barrier(2, timeout=10), digests._hash_file
+    monkeypatch.setattr(digests, "_hash_file", lambda s: (both.wait(), original(s))[1])
+    assert digest(model) == PINNED
+
+
+def test_a_rank_takes_the_next_file_while_another_has_the_first(model, hashed, monkeypatch):
+    monkeypatch.setattr(digests, "THREADS", 1)
+    first, second = map(Stamp.of, sorted(model.iterdir()))
+    (records := Home(model.parent / "home").state / "weights").mkdir(parents=True)
+    with ThreadPoolExecutor() as pool:
+        with locked(record := records / digests._record_name(first)):
+            result = pool.submit(digest, model)
+            eventually(lambda: hashed)
+            record.write_text(xxhash.xxh3_128_hexdigest(Path(first.path).read_bytes()))
+        assert (result.result(), hashed) == (PINNED, [second])
+
+
+def test_any_error_in_a_thread_reaches_the_caller_as_an_oserror(model, monkeypatch):
+    monkeypatch.setattr(digests, "_hash_file", lambda _: 1 / 0)
+    with pytest.raises(OSError, match="division"):
+        digest(model)
+
+
+def test_hashing_does_not_keep_a_process_from_exiting(model):
+    code = """
+import pathlib, sys, threading
+from pendra_vllm.engine import digests as d
+began, folder = threading.Barrier(3), pathlib.Path(sys.argv[1])
+d._hash_file = lambda _: (began.wait(), threading.Event().wait())
+d.in_background(lambda: d.digest_files(map(d.Stamp.of, folder.iterdir()), d.Home(folder.parent)))
+began.wait()
+"""
+    subprocess.run([sys.executable, "-c", code, model], check=True, timeout=20)
