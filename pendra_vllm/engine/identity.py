@@ -19,7 +19,7 @@ from ..rules.units import PAGE, round_up
 from .digests import Stamp, digest_files
 from .facts import shard_facts
 from .room import is_unified
-from .weights import loaded_files
+from .weights import loaded_files, name_by_checksum
 
 
 @dataclass
@@ -47,6 +47,10 @@ class Identity:
 
 
 def keeper_name(home: Home) -> str:
+    """Not the name of the socket that answers: the namespace mustn't depend on when one is up.
+
+    Containers with different ids that share a keeper are seated apart in it, as hosts are.
+    """
     return f"{host_id()}:{home.path}"
 
 
@@ -68,10 +72,12 @@ def describe_shard(
         shard.devices = {str(getattr(gpu, "uuid", shard.rank)): gpu.total_memory}
     try:
         shard.files = loaded_files(config)
-        if parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray":
+        if not shard.files:
+            shard.digest = name_by_checksum(config, home)
+        elif parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray":
             shard.digest = digest_files(shard.files, home)  # The scheduler can't read these.
-    except OSError as error:
-        shard.unidentified = str(error)
+    except Exception as error:  # Of any kind: no engine ends for want of a name.
+        shard.unidentified = str(error) or repr(error)
     return shard
 
 
@@ -108,7 +114,7 @@ def identify(
         unsavable = "blocks in this KV layout may carry other requests' bytes"
     try:
         weights = _weights_digest(shards, home)
-    except OSError as error:
+    except Exception as error:
         weights, unsavable = secrets.token_hex(16), f"the weights can't be identified: {error}"
     facts = facts | {"weights": weights, "shards": [shard.facts for shard in shards]}
     served = config.model_config.served_model_name

@@ -114,7 +114,7 @@ def _register_connector() -> None:
             from .weights import watch_loading
 
             make_room_at_start(worker)
-            watch_loading()
+            watch_loading(worker)
 
 
 _registered = False

@@ -1,0 +1,160 @@
+"""The checksum of loaded weights: what must change it, what mustn't, and when it gives up."""
+
+import multiprocessing
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from vllm.config import OffloadConfig
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+
+from pendra_vllm.engine import checksum as module
+from pendra_vllm.engine import weights
+from pendra_vllm.engine.checksum import checksum
+
+
+def build():
+    layer = nn.Module()
+    values = (torch.arange(24 * 16) % 7 + 1).view(24, 16)  # Rows repeat, which tempts collisions.
+    layer.weight = nn.Parameter(values.to(torch.bfloat16), requires_grad=False)
+    layer.register_buffer("packed", values[:3, :5].to(torch.float8_e4m3fn))
+    layer.register_buffer("fused", torch.ones(3), persistent=False)
+    layer.register_buffer("cos_sin_cache", torch.ones(3), persistent=False)
+    layer.quant_method = SimpleNamespace(config=SimpleNamespace(scales=[torch.tensor(0.5)]))
+    layer._k_scale_float, layer.kv_cache = 1.0, torch.ones(3)
+    return nn.Sequential(layer)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(module, "SIDE", 4)
+
+
+def test_it_is_pinned_and_leaves_the_random_state_alone():
+    model, state = build(), torch.get_rng_state()
+    model[0].wide = torch.arange(5_000_000).view(1, -1)  # One row, of more than a chunk.
+    assert checksum([model]) == "56df248e5f73c8530eacc927842ddfb7"
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda layer: layer.weight.copy_(layer.weight[[1, 0, *range(2, 24)]]),
+        lambda layer: layer.weight.copy_(layer.weight.roll(4, 0)),  # Whole chunks.
+        lambda layer: layer.weight.copy_(layer.weight.roll(4, 1)),  # Whole words.
+        lambda layer: layer.weight.resize_(16, 24),
+        lambda layer: layer.packed.view(torch.uint8)[-1, -1].add_(1),
+        lambda layer: layer.fused.neg_(),
+        lambda layer: layer.quant_method.config.scales[0].mul_(2),
+        lambda layer: setattr(layer, "_k_scale_float", 2.0),
+    ],
+)
+def test_an_edit_changes_it(edit, small_chunks):
+    edit((model := build())[0])
+    assert checksum([model]) != checksum([build()])
+
+
+def test_no_pattern_of_sign_flips_cancels(small_chunks):
+    """Each is a word's top bit, in a 3 by 3 corner of equal words: the worst case for a sum."""
+    model, sums = build(), set()
+    for pattern in range(512):
+        model[0].weight.fill_(1)
+        for bit in range(9):
+            model[0].weight[bit // 3, bit % 3 * 4 + 3] = -1 if pattern >> bit & 1 else 1
+        sums.add(checksum([model]))
+    assert len(sums) == 512
+
+
+def test_scratch_memory_and_strides_dont_change_it(small_chunks):
+    layer = (model := build())[0]
+    layer.kv_cache.zero_()
+    layer.cos_sin_cache = torch.zeros(9)
+    layer.weight.data = layer.weight.t().contiguous().t()
+    assert checksum([model]) == checksum([build()])
+
+
+@pytest.mark.parametrize("left", [torch.empty(0), torch.empty(24, 16, device="meta")])
+def test_it_gives_up_on_weights_that_it_cannot_see(left):
+    record_metadata_for_reloading(model := build())
+    checksum([model])
+    model[0].weight = nn.Parameter(left)
+    with pytest.raises((OSError, NotImplementedError), match=r"out of sight|meta"):
+        checksum([model])
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    """Of an engine with a draft model, whose loader leaves no files."""
+    (tmp_path / "config.json").touch()
+    target, draft = (SimpleNamespace(model=str(tmp_path), revision=None) for _ in "ab")
+    models = [build(), build()]
+    worker = SimpleNamespace(get_model=lambda: models[0], get_draft_model=lambda: models[1])
+    monkeypatch.setattr(weights, "_loading", weights._Loading(lambda: worker))
+    monkeypatch.setattr("vllm.distributed.get_pp_group", lambda: SimpleNamespace(is_last_rank=True))
+    return SimpleNamespace(
+        models=models,
+        model_config=target,
+        load_config=SimpleNamespace(load_format="tensorizer"),
+        speculative_config=SimpleNamespace(draft_model_config=draft, draft_load_config=None),
+        parallel_config=SimpleNamespace(enable_elastic_ep=False, distributed_executor_backend="mp"),
+        offload_config=OffloadConfig(),
+        engram_config=None,
+    )
+
+
+def test_it_covers_the_draft_model_or_gives_up(config):
+    before = weights.live_checksum(config)
+    config.models[1][0].weight.neg_()
+    assert weights.live_checksum(config) != before
+    config.models[1] = None
+    with pytest.raises(OSError, match="draft"):
+        weights.live_checksum(config)
+
+
+def test_it_gives_up_on_layers_that_take_turns_on_the_gpu(config):
+    config.offload_config.prefetch.offload_group_size = 2
+    with pytest.raises(OSError, match="offloaded"):
+        weights.live_checksum(config)
+
+
+def test_a_name_covers_every_rank_and_is_taken_once(config, host, tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "RANKS_PATIENCE", timedelta(seconds=5))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    fork = multiprocessing.get_context("fork")
+
+    def rank(number, store, prepare, results):
+        torch.set_num_threads(1)
+        torch.distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=number)
+        try:
+            prepare()
+            name = weights.name_by_checksum(config, host.home)
+            config.models.clear()  # As if asleep.
+            assert weights.name_by_checksum(config, host.home) == name
+        except Exception:
+            name = None
+        results.put(name)
+
+    def names(case, on_second_rank):
+        results = fork.Queue()
+        ranks = [
+            fork.Process(target=rank, args=(number, tmp_path / case, prepare, results))
+            for number, prepare in enumerate((lambda: None, on_second_rank))
+        ]
+        for process in ranks:
+            process.start()
+        found = {results.get(timeout=60) for _ in ranks}
+        for process in ranks:
+            process.join()
+        return found
+
+    (name,) = names("first", lambda: None)
+    assert name and names("again", lambda: None) == {name}
+    (other,) = names("edited", config.models[0][0].weight.neg_)
+    assert other not in (name, None)
+    assert names("failed", config.models.clear) == {None}
+    assert names("absent", lambda: 1 / 0) == {None}
+    (tmp_path / "preprocessor_config.json").touch()
+    assert names("companion", lambda: None).isdisjoint({name, None})
