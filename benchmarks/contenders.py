@@ -3,7 +3,9 @@
 import contextlib
 import json
 import re
+import shutil
 import subprocess
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import httpx
 
 from tests.support.host import Host, eventually
 from tests.support.models import ROOT
-from tests.support.server import PENDRA, Server, free_port
+from tests.support.server import PENDRA, Server, free_port, prompt
 
 from . import measure
 
@@ -30,15 +32,20 @@ class Contender:
     has_ram = has_disk = False
 
     def __init__(
-        self, folder: Path, model: str | Path, flags: Sequence[str], ram_gib: int = 1
+        self,
+        folder: Path,
+        model: str | Path,
+        flags: Sequence[str],
+        ram_gib: int = 1,
+        rig: bool = True,
     ) -> None:
         self.ram_bytes = ram_gib * 2**30
         self.host = Host(folder / re.sub(r"\W+", "-", self.name))
         self.saved = self.host.cache_dir
-        self._model, self._flags = model, flags
+        self._model, self._flags, self._rig = model, flags, rig
 
     def _serve(self, connector: Sequence[str], **options: object) -> None:
-        options.setdefault("engines", 0)
+        options = {"engines": 0, "rig": self._rig} | options
         self.server = Server(self.host, self._model, *self._flags, connector=connector, **options)
 
     def start(self) -> None:
@@ -48,6 +55,21 @@ class Contender:
         """Until its background work has ended, so that it can't slow another's turn."""
         measure.wait_for_idle_cores()
 
+    def finish_writes(self) -> None:
+        """Until all that is bound for the disk is there."""
+
+    def empty_ram(self) -> None:
+        """Leaves its copies on the disk alone, with no restart of the server."""
+        raise NotImplementedError
+
+    def free_disk(self) -> None:
+        """For one that has no cap there. Its saved prompts must not be asked for again."""
+
+    def log(self) -> str:
+        """Of every start, even one that failed."""
+        logs = sorted(self.host.folder.glob("server-*.log"))
+        return "".join(path.read_text(errors="replace") for path in logs)
+
     def stop(self) -> None:
         self.host.shut_down()
 
@@ -55,9 +77,10 @@ class Contender:
 class Pendra(Contender):
     name = "Pendra"
     has_ram = has_disk = True
+    disk_cap = "20GB"
 
     def start(self) -> None:
-        self.host.home.write_setting("disk_cap", "20GB")
+        self.host.home.write_setting("disk_cap", self.disk_cap)
         self.host.home.write_setting("ram", f"{self.ram_bytes}B")
         self._serve(PENDRA, engines=1)
 
@@ -65,6 +88,12 @@ class Pendra(Contender):
         super().rest()
         limit = self.host.status().tiers["ram"].limit_bytes
         measure.require(limit == self.ram_bytes, "memory is short, so Pendra gave RAM back")
+
+    def finish_writes(self) -> None:
+        self.host.settle()
+
+    def empty_ram(self) -> None:
+        self.host.restart_keeper()
 
 
 class OwnRam(Contender):
@@ -78,9 +107,8 @@ class OwnRam(Contender):
         self._serve(_transfer("OffloadingConnector", self.extra()))
 
     def stop(self) -> None:
-        log = self.server.log() if self.host.servers else ""
         super().stop()
-        for name in set(re.findall(r"vllm_offload_[\w-]+\.mmap", log)):
+        for name in set(re.findall(r"vllm_offload_[\w-]+\.mmap", self.log())):
             for path in Path("/dev/shm").glob(f"{name}*"):
                 path.unlink()  # It leaves these behind.
 
@@ -101,6 +129,20 @@ class OwnDisk(OwnRam):
     def extra(self) -> dict[str, object]:
         tiers = [{"type": "fs", "root_dir": str(self.saved)}]
         return super().extra() | {"spec_name": "TieringOffloadingSpec", "secondary_tiers": tiers}
+
+    def finish_writes(self) -> None:
+        files = None
+        while files != (files := self.host.files()):
+            time.sleep(0.3)
+
+    def empty_ram(self) -> None:
+        self.server.reset_pool(reset_external=True)
+        # It reads no file until a step has followed the reset.
+        self.server.post("/v1/completions", {"prompt": prompt("step", 8), "temperature": 0})
+
+    def free_disk(self) -> None:
+        for folder in self.saved.glob("*_r0/*"):
+            shutil.rmtree(folder)
 
 
 class OwnDiskInChunks(OwnDisk):

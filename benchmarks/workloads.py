@@ -53,26 +53,30 @@ def stream(contender: Contender, tokens: list[int], new_tokens: int = 1) -> Repl
     return reply
 
 
+def in_turn(contenders: Sequence[Contender], round_number: int) -> list[Contender]:
+    first = round_number % len(contenders)
+    return [*contenders[first:], *contenders[:first]]
+
+
 def turns(
     contenders: Sequence[Contender], rounds: int, pause: float = 0
 ) -> Iterator[tuple[int, Contender]]:
     """`pause` is for work that the last one puts off until it is idle."""
     for number in range(rounds):
-        first = number % len(contenders)
-        for contender in (*contenders[first:], *contenders[:first]):
+        for contender in in_turn(contenders, number):
             time.sleep(pause)
             contender.rest()
             yield number, contender
 
 
-def warm_up(contender: Contender) -> None:
-    """Every path once: a miss, a hit in the pool, and one past it."""
+def warm_up(contender: Contender) -> Reply:
+    """Every path once: a miss, a hit in the pool, and one past it, whose reply it returns."""
     tokens = prompt(("warm-up", time.time()), 270)
     for _ in range(2):
         stream(contender, tokens, 2)
     contender.rest()
     contender.server.reset_pool()
-    stream(contender, tokens, 2)
+    return stream(contender, tokens, 2)
 
 
 def fill(contender: Contender, tokens: int) -> None:

@@ -21,20 +21,24 @@ from prometheus_client.parser import text_string_to_metric_families
 from .host import eventually, is_running
 from .models import ROOT
 
-RIG_ENV = {
+BASE_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_SERVER_DEV_MODE": "1",
+}
+RIG_ENV = BASE_ENV | {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "2",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_SERVER_DEV_MODE": "1",
 }
-FLAGS = (
-    "--host 127.0.0.1 --dtype float32 --enforce-eager --block-size 32 --max-model-len 4096 "
-    "--kv-cache-memory-bytes 402653184 --enable-prompt-tokens-details --served-model-name model"
-).split()
+BASE_FLAGS = "--host 127.0.0.1 --enable-prompt-tokens-details --served-model-name model".split()
+FLAGS = [
+    *BASE_FLAGS,
+    *"--dtype float32 --enforce-eager --block-size 32 --max-model-len 4096".split(),
+    *"--kv-cache-memory-bytes 402653184".split(),
+]
 PENDRA = ("--kv-connector", "pendra")
 TOLERANCE = 1e-3
 _ordering = threading.Lock()
@@ -87,9 +91,21 @@ class StartFailed(Exception):
 
 class Server:
     def __init__(
-        self, host, model, *flags, connector=PENDRA, env=None, plain=False, engines=1, programs=None
+        self,
+        host,
+        model,
+        *flags,
+        connector=PENDRA,
+        env=None,
+        plain=False,
+        engines=1,
+        programs=None,
+        rig=True,
     ):
-        """`plain` runs the `vllm` command itself, at thrice the time of a preloaded start."""
+        """`plain` runs the `vllm` command itself, at thrice the time of a preloaded start.
+
+        Without `rig` it runs plain, and with vLLM's defaults instead of what the CPU rig needs.
+        """
         self.host = host
         self.engines = engines if connector else 0
         self.port = free_port()
@@ -104,13 +120,14 @@ class Server:
             model,
             "--port",
             self.port,
-            *FLAGS,
+            *(FLAGS if rig else BASE_FLAGS),
             *flags,
             *connector,
         ]
         argv = list(map(str, words))
-        env = {k: v for k, v in (host.env | RIG_ENV | (env or {})).items() if v is not None}
-        if plain:
+        env = host.env | (RIG_ENV if rig else BASE_ENV) | (env or {})
+        env = {k: v for k, v in env.items() if v is not None}
+        if plain or not rig:
             with self.log_file.open("wb") as log:
                 self.process = psutil.Popen(
                     argv, env=env, stdout=log, stderr=log, start_new_session=True
