@@ -76,6 +76,10 @@ def _check_keeper(effect: InEffect) -> Iterator[Finding]:
         for name in ("ram", "disk"):
             if problem := status.tiers[name].problem:
                 yield Finding(f"{name} tier", "warn", problem, f"See {effect.home.log_file}.")
+        for engine in status.engines:
+            if engine.problem:
+                text = f"{engine.model} (pid {engine.pid}) serves uncached: {engine.problem}"
+                yield Finding("engine", "warn", text, "See that engine's log, and restart it.")
     elif effect.settings.keeper == "external":
         fix = "Run `pendra-vllm keeper`, or set keeper = auto."
         yield Finding("keeper", "warn", "none runs, and engines may not start one", fix)
