@@ -64,7 +64,8 @@ class Pendra:
         ram.touch(shelf.held(keys))
         absent = [key for key in keys[: ram.limit // PAGE] if key not in shelf.copies]
         measure.require(ram.make_room(shelf, len(absent)), "no room could be made")
-        for copy in ram.add(shelf, dict.fromkeys(absent, b"")):
+        ram.add(shelf, [dict.fromkeys(absent, b"")])
+        for copy in shelf.held(absent):
             copy.missing = 0
         ram.request_ended(shelf, keys, hits)
         return hits

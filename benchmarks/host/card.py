@@ -139,6 +139,9 @@ class Stream:
             card.link_free_at[to_host] = self._free_at
         self.ends_at = self._free_at
 
+    def abort(self) -> None:
+        self.ends_at = self._free_at
+
     def done(self) -> bool:
         self._card.driver.call()
         return time.monotonic() >= self.ends_at

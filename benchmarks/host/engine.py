@@ -8,7 +8,7 @@ import mmap
 import random
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -150,11 +150,3 @@ class ModelledEngine(engine.Engine):
 
     def count(self, name: str) -> int:
         return sum(card.counts[name] for card in self.cards)
-
-    @contextlib.contextmanager
-    def crowded(self, free_blocks: int) -> Iterator[None]:
-        """As if other requests held the rest of the pool, so that a freed block is soon reused."""
-        pool = self.scheduler.kv_cache_manager.block_pool
-        taken = pool.get_new_blocks(pool.get_num_free_blocks() - free_blocks)
-        yield
-        pool.free_blocks(taken)

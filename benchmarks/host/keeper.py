@@ -4,7 +4,6 @@ Faulting pages in, reading and writing take their time, but no CPU; checksums ta
 """
 
 import contextlib
-import math
 import os
 import subprocess
 import sys
@@ -17,6 +16,8 @@ import psutil
 from pendra_vllm.keeper import host as readings
 from pendra_vllm.keeper import server
 from pendra_vllm.keeper.home import Home, own_variables
+from pendra_vllm.keeper.server import TICK_SECONDS
+from pendra_vllm.keeper.threads import threads_for
 from pendra_vllm.rules.budgets import Capacity
 from pendra_vllm.rules.units import GB
 from pendra_vllm.tiers import runfile, segment
@@ -30,7 +31,7 @@ def _slowness(home: Home) -> Path:
 
 
 def set_slowness(host: Host, factor: float) -> None:
-    """Memory and the drive take this many times their modelled time, from a moment on."""
+    """The keeper's surroundings take this many times their modelled time, from a moment on."""
     (new := host.home.path / "slowness.new").write_text(str(factor))
     new.rename(_slowness(host.home))
 
@@ -61,42 +62,47 @@ def cpu_seconds(process: psutil.Process) -> float:
     return sum(int(path.read_text().split()[0]) for path in tasks) / 1e9
 
 
+class Surroundings:
+    """The keeper's clock, memory and drive. All slow down with a benchmark that can't keep pace."""
+
+    def __init__(self, home: Home) -> None:
+        self._file, self._transfer = _slowness(home), runfile._transfer
+        self._slowness, self._drive_free_at = 1.0, 0.0
+        self._now = self._looked_at = time.time()
+
+    def _look(self) -> None:
+        if (seconds := time.time() - self._looked_at) > 0.1:
+            self._now += seconds / max(self._slowness, 1)
+            self._looked_at += seconds
+            self._slowness = float(self._file.read_text())
+            server.TICK_SECONDS = TICK_SECONDS * max(self._slowness, 1)
+
+    def time(self) -> float:
+        self._look()
+        return self._now + (time.time() - self._looked_at) / max(self._slowness, 1)
+
+    def fault_in(self, shard: int, offset: int, size: int) -> None:
+        if self._slowness:
+            time.sleep(self._slowness * size / hosts.FAULT_RATE)
+
+    def transfer(self, fd: int, buffers: Sequence[memoryview], offset: int, *, write: bool) -> None:
+        size = sum(map(len, buffers))
+        if write:  # The header is real, so that a restart finds the file.
+            self._transfer(fd, buffers[:1], offset, write=True)
+            os.ftruncate(fd, size)
+        if seconds := self._slowness * size / hosts.DRIVE_RATE:
+            self._drive_free_at = max(self._drive_free_at, time.monotonic()) + seconds
+            time.sleep(max(self._drive_free_at - time.monotonic(), 0))
+
+
 def main() -> None:
-    home, real_digest = Home.from_environ(), runfile.xxh3_64_digest
-    looked_at, factor, drive_free_at = -math.inf, 1.0, 0.0
-
-    def slowness() -> float:
-        nonlocal looked_at, factor
-        if time.monotonic() - looked_at > 0.1 and _slowness(home).exists():
-            looked_at, factor = time.monotonic(), float(_slowness(home).read_text())
-        return factor
-
-    def fault_in(of: segment.Segment, shard: int, offset: int) -> None:
-        size = min(of.slots * of.slot_bytes[shard] - offset, segment._PIECE_BYTES)
-        if seconds := slowness() * size / hosts.FAULT_RATE:
-            time.sleep(seconds)
-
-    def transfer(fd: int, buffers: Sequence[memoryview], offset: int, *, write: bool) -> int:
-        nonlocal drive_free_at
-        end = offset + (size := sum(map(len, buffers)))
-        if not offset:  # The header is real, so that a restart finds the file.
-            with open(f"/proc/self/fd/{fd}", "r+b") as file:
-                file.write(buffers[0])
-            return end
-        if write:
-            os.ftruncate(fd, end)
-        if seconds := slowness() * size / hosts.DRIVE_RATE:
-            drive_free_at = max(drive_free_at, time.monotonic()) + seconds
-            time.sleep(max(drive_free_at - time.monotonic(), 0))
-        return end
-
-    segment.Segment.fault_in = fault_in
-    runfile._transfer = transfer
-    runfile.xxh3_64_digest = lambda data: real_digest(b"" if type(data) is memoryview else data)
+    home, digest = Home.from_environ(), runfile.xxh3_64_digest
+    server.time = around = Surroundings(home)
+    segment.Segment.fault_in, runfile._transfer = around.fault_in, around.transfer
+    runfile.xxh3_64_digest = lambda data: digest(b"" if type(data) is memoryview else data)
     readings.read_memory = lambda _: Capacity(4000 * GB, 2000 * GB)
     readings.read_drive = lambda _: Capacity(8000 * GB, 8000 * GB)
-
-    server.THREADS |= server.threads_for(hosts.CORES)
+    server.THREADS |= threads_for(hosts.CORES)
     server.run(home, own_variables())
 
 

@@ -11,9 +11,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import psutil
 
+from pendra_vllm.engine import batches
 from pendra_vllm.keeper import protocol as p
 from pendra_vllm.rules.keys import KEY_BYTES
 from pendra_vllm.rules.units import GB
@@ -162,7 +164,11 @@ class Scenarios:
     def keeper_load(self) -> Iterator[Row]:
         host = self._host
         prefill = math.ceil(host.prefill_rate * host.step_seconds / host.block_bytes * BLOCK)
-        with self._keeper() as process, self._engine(step_tokens=STREAMS + prefill) as engine:
+        with (
+            self._keeper() as process,
+            self._engine(step_tokens=STREAMS + prefill) as engine,
+            patch.object(batches, "GATHER_SECONDS", gather_seconds := batches.GATHER_SECONDS),
+        ):
             _start_streams(engine, lambda _: 10**5)
             numbers = itertools.count()
 
@@ -172,9 +178,10 @@ class Scenarios:
                     if len(engine.scheduler.waiting) < 2:
                         engine.add(prompt(("prefill", next(numbers)), 2048))
                     engine.step()
-                # Where this machine can't keep the host's pace, the drive falls behind with it.
+                # Where this machine can't keep the host's pace, the other clocks slow down too.
                 slowness = (time.monotonic() - began) / (engine.modelled_seconds - modelled)
                 keeper.set_slowness(self._home, slowness)
+                batches.GATHER_SECONDS = gather_seconds * slowness
 
             def skipped() -> int:
                 return self._home.status().skipped_stores["disk"].get("backlog", 0)

@@ -17,9 +17,10 @@ from ..rules.units import MIB
 from .jobs import StoreBatch
 
 # Decoding makes a few blocks at each step, and a batch has its own cost on every rank.
-GATHER_SECONDS = 0.05
+GATHER_SECONDS = 0.1
 GATHER_BLOCKS = 256
-LEASE_BYTES = 32 * MIB  # For each rank, so that a store can stream through a small RAM tier.
+# For each rank. Small enough to stream through the RAM tier, and otherwise few.
+MIN_LEASE_BYTES, MAX_LEASE_BYTES, LEASES_IN_RAM = 32 * MIB, 512 * MIB, 64
 
 
 @dataclass(eq=False)
@@ -40,7 +41,7 @@ class _Batch:
 
 class Batches:
     def __init__(self, ranks: int) -> None:
-        self.slot_bytes = LEASE_BYTES  # The largest, once the workers have reported.
+        self.slot_bytes = MIN_LEASE_BYTES  # The largest, once the workers have reported.
         self._ranks = ranks
         self._ids = itertools.count(-1, -1)  # vLLM's own count up, in the same reports.
         self._open = _Batch()
@@ -60,7 +61,9 @@ class Batches:
         batch.ids += ids
         batch.unfenced.update(ids)
 
-    def take(self, written: set[int], hurry: bool) -> tuple[StoreBatch | None, set[int]]:
+    def take(
+        self, written: set[int], hurry: bool, ram_blocks: int = 0
+    ) -> tuple[StoreBatch | None, set[int]]:
         """For a step that writes these blocks: a batch if one is due, and the blocks to fence."""
         batch, sending = self._open, None
         if batch.offers and (
@@ -70,7 +73,9 @@ class Batches:
             or not batch.unfenced.isdisjoint(written)
         ):
             blocks = np.array([batch.groups, batch.ids], np.int64).T
-            sending = StoreBatch(next(self._ids), blocks, list(self._leases(batch.offers)))
+            sending = StoreBatch(
+                next(self._ids), blocks, list(self._leases(batch.offers, ram_blocks))
+            )
             self._sent[sending.id], self._open = batch, _Batch()
         overwritten: set[int] = set()
         for batch in self._sent.values():
@@ -79,9 +84,10 @@ class Batches:
                 overwritten |= common
         return sending, overwritten
 
-    def _leases(self, offers: list[Offer]) -> Iterator[tuple[bytes, int]]:
+    def _leases(self, offers: list[Offer], ram_blocks: int) -> Iterator[tuple[bytes, int]]:
         """Encoded here, once for all ranks."""
-        size, count = max(LEASE_BYTES // self.slot_bytes, 1), 0
+        size = min(ram_blocks // LEASES_IN_RAM, MAX_LEASE_BYTES // self.slot_bytes)
+        size, count = max(size, MIN_LEASE_BYTES // self.slot_bytes, 1), 0
         spans: list[p.Span] = []
         for offer in offers:
             span, start = offer.span, 0

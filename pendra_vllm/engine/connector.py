@@ -113,6 +113,7 @@ class PendraConnector(Hooks, OffloadingConnector):
 
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
         self.tenant.pool = gpu_block_pool
+        self._scheduler.is_crowded = lambda: gpu_block_pool.get_usage() > 0.75
 
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]

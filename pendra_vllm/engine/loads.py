@@ -23,7 +23,7 @@ from .jobs import LoadOrder
 LOADS_AT_ONCE = 8
 QUEUE_SECONDS = 8.0  # A load that hasn't begun by then is computed instead.
 RAM_STEP_BYTES = 512 * MIB  # Also the most that one load copies before another gets a turn.
-DISK_STEP_BYTES = 8 * MIB
+DISK_STEP_BYTES, MAX_DISK_STEP_BYTES = 8 * MIB, 32 * MIB  # A long load takes larger ones.
 STEPS_AHEAD = 16
 BYTES_AHEAD = 2 * RAM_STEP_BYTES  # More would keep the other ranks waiting for their first slots.
 
@@ -35,10 +35,11 @@ class _Load(NamedTuple):
 
 
 def _steps(order: LoadOrder, slot_bytes: int) -> Iterator[range]:
-    start = 0
+    start, on_disk_bytes = 0, order.on_disk.count(1) * slot_bytes
+    disk_step = min(max(on_disk_bytes // 64, DISK_STEP_BYTES), MAX_DISK_STEP_BYTES)
     for on_disk, same in itertools.groupby(order.on_disk):
         end = start + len(list(same))
-        blocks = max((DISK_STEP_BYTES if on_disk else RAM_STEP_BYTES) // slot_bytes, 1)
+        blocks = max((disk_step if on_disk else RAM_STEP_BYTES) // slot_bytes, 1)
         yield from (range(first, min(first + blocks, end)) for first in range(start, end, blocks))
         start = end
 

@@ -45,6 +45,7 @@ class Lookups:
         self._counts = counts
         self._opening = OPENING_BLOCKS * max(grid.block_tokens.values())
         self._blocked_seconds = 0.0
+        self.ram_blocks = 0  # How many the RAM tier may hold, by the latest answer.
 
     def step_ended(self) -> None:
         self._blocked_seconds = 0.0
@@ -106,6 +107,7 @@ class Lookups:
         if not isinstance(found := question.answer.result(), p.Found):
             return
         tracked.learn_privacy(found)
+        self.ram_blocks = found.ram_blocks
         storing = (key in self._storing for key in question.keys)
         if not question.whole and (any(found.tiers) or tracked.pool_tokens or any(storing)):
             self.ask(tracked, whole=True)

@@ -1,6 +1,6 @@
 """vLLM's offloading scheduler. It chooses the blocks; our batches carry and fence the stores."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -29,19 +29,23 @@ from .batches import Batches, Offer
 from .jobs import Step
 from .manager import PendraManager
 
+DECODED_TOKENS_AT_ONCE = 64  # An offer costs the scheduler and the keeper far more than a block.
 _NOTHING_NEW = on_compute._OfferResult(done=True)
 
 
 class _OnCompute(on_compute.OnComputeStoreHandler):
+    lag = 0  # How many decoded blocks may wait for the next. A finished request's never do.
+
     def _offer(
         self, req_status: RequestOffloadState, scheduler_output: Any, sink: Any, *, drain: bool
     ) -> on_compute._OfferResult:
-        """Most steps of a decode end no block. Seeing that costs a tenth of vLLM's own search."""
+        """Most steps of a decode have nothing to offer, and vLLM's own search is slow to see it."""
         request = req_status.req
         if drain or (offered := self._next_stored_chunk_idxs.get(request.request_id)) is None:
             return super()._offer(req_status, scheduler_output, sink, drain=drain)
-        for group, chunks in zip(self._config.kv_group_configs, offered, strict=True):
-            if len(request.block_hashes) // group.hashes_per_chunk > chunks:
+        lag = self.lag if request.num_computed_tokens >= request.num_prompt_tokens else 0
+        for number, group in enumerate(self._config.kv_group_configs):
+            if len(request.block_hashes) // group.hashes_per_chunk > offered[number] + lag:
                 return super()._offer(req_status, scheduler_output, sink, drain=drain)
         return _NOTHING_NEW
 
@@ -51,7 +55,12 @@ class PendraScheduler(OffloadingConnectorScheduler):
 
     def __init__(self, spec: OffloadingSpec, config: VllmConfig, caches: KVCacheConfig) -> None:
         super().__init__(spec, config, caches)
-        self._store_handlers[_OnCompute.trigger] = _OnCompute(self.config, self._events_tracker)
+        self._on_compute = _OnCompute(self.config, self._events_tracker)
+        self._store_handlers[_OnCompute.trigger] = self._on_compute
+        # A window's blocks, and states, are freed while their request still runs.
+        largest = max(group.tokens_per_chunk for group in self.config.kv_group_configs)
+        self._lag = 0 if self._sliding_window_groups else (DECODED_TOKENS_AT_ONCE - 1) // largest
+        self.is_crowded: Callable[[], bool] = lambda: True  # So freed blocks are reused at once.
         self.batches = Batches(self.config.num_workers)
         self._already_whole: set[int] = set()  # Of this step's store jobs.
 
@@ -96,6 +105,7 @@ class PendraScheduler(OffloadingConnectorScheduler):
         return job_id
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
+        self._on_compute.lag = 0 if self.is_crowded() else self._lag
         written = self._current_batch_write_candidate_block_ids  # The next call fills it in.
         meta = super().build_connector_meta(scheduler_output)
         assert isinstance(meta, OffloadingConnectorMetadata)
@@ -105,7 +115,8 @@ class PendraScheduler(OffloadingConnectorScheduler):
             # A finished request's blocks may be reused in this very step. Others it still makes.
             while self._already_whole:
                 self._add(meta.store_jobs.pop(self._already_whole.pop()))
-            step.stores, step.overwritten = self.batches.take(written, hurry=idle)
+            ram_blocks = self.manager.lookups.ram_blocks
+            step.stores, step.overwritten = self.batches.take(written, idle, ram_blocks)
             for job in meta.store_jobs.values():
                 self._add(job)
             return step

@@ -66,9 +66,8 @@ class Cache:
         )
         private = not may_use_disk(peer.policy, request.private)
         asked, rate = disk is not None and disk.limit > 0, disk and disk.read_rate.recent()
-        peer.reply(
-            id, Found(tiers, uses_ram, asked, private, rate or None, peer.policy.all_private)
-        )
+        rest = rate or None, peer.policy.all_private, self.ram.limit // shelf.block_bytes
+        peer.reply(id, Found(tiers, uses_ram, asked, private, *rest))
         if uses_ram:
             self.ram.touch(list(filter(None, copies)))
         if disk is not None:

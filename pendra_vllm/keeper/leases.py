@@ -3,7 +3,8 @@
 A lease that must wait is looked at again when what it waits for happens, and at each tick.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..rules.privacy import may_use_disk
@@ -20,7 +21,7 @@ WAIT_SECONDS = 8.0  # For room, or for the drive.
 STEP_SECONDS = 60.0  # The longest step that a store waits out.
 MAX_WAITING = 4096
 AFTERLIFE_SECONDS = 2.0  # A dead worker's copies may land until its GPU is torn down.
-SaltOf = Callable[[Span, bytes], bytes]
+Salts = dict[bytes, bytes]  # By key, in the order of one prompt.
 
 
 @dataclass(eq=False)
@@ -36,7 +37,7 @@ class Lease:
     wake: Callable[["Lease"], None]
     is_waiting: bool = True
     copies: list[Copy] | None = None  # For the keys that it keeps. None while it waits for room.
-    kept: list[int] = field(default_factory=list)  # How many of each span's keys.
+    kept: list[int] = field(default_factory=list)  # Of a store: how many of each span's keys.
     filling: dict[int, Copy] = field(default_factory=dict)  # Of a store, by place in its request.
     reading: set[Read] = field(default_factory=set)  # Of a load.
     damaged: bool = False
@@ -48,6 +49,15 @@ class Lease:
         start = 0
         for span, count in zip(self.spans, self.kept, strict=True):
             yield span, (self.copies or [])[start : (start := start + count)]
+
+    def copies_by_place(self) -> Sequence[Copy | None]:
+        """None for a key that it didn't keep."""
+        if self.copies and len(self.copies) == sum(len(span.keys) for span in self.spans):
+            return self.copies
+        places: list[Copy | None] = []
+        for span, copies in self.copies_by_span():
+            places += copies + [None] * (len(span.keys) - len(copies))
+        return places
 
     def wants_read(self) -> bool:
         return self.is_waiting and self.uses_disk(self.spans[0])
@@ -139,15 +149,15 @@ class Leases:
                 copy.missing &= ~bit
         # Only the last rank finds any whole, so the rest is done once.
         whole = [copy for copy in lease.copies or () if not copy.missing and not copy.dropped]
+        if not whole:
+            return
         for span, copies in lease.copies_by_span():
             if lease.uses_disk(span):
                 for copy in copies:
                     copy.savable = True
-                if whole:
-                    self._saver.offer(copies, span.chain, span.position, reused=False)
-        if whole:
-            self._ram.touch(whole)
-            self._tally.journal.note(lease.shelf.layout.namespace, (copy.key for copy in whole))
+                self._saver.offer(copies, span.chain, span.position, reused=False)
+        self._ram.touch(whole)
+        self._tally.journal.note(lease.shelf.layout.namespace, (copy.key for copy in whole))
 
     def _end(self, lease: Lease) -> None:
         for copy in lease.filling.values():
@@ -249,32 +259,24 @@ class Leases:
         self._ram.evict((copy for copy in copies if copy.missing and not copy.dropped), "damaged")
 
     def _take_slots(
-        self, lease: Lease, spans: list[list[bytes]], salt_of: SaltOf, may_make_room: bool
+        self, lease: Lease, keys: list[bytes], salts: Iterable[Salts], may_make_room: bool
     ) -> None:
         """Leases a copy for each key, all or none, so that no two leases wait on each other."""
-        shelf, keys = lease.shelf, [key for span in spans for key in span]
+        shelf = lease.shelf
         present = shelf.held(keys)
         absent = len(keys) - len(present)
         if absent * shelf.block_bytes > self._ram.capacity:
             self._refuse(lease, "it is larger than the RAM tier")
-            return
-        if absent and not may_make_room:
-            return
-        self._ram.lease(present)
-        if absent:
-            if has_room := self._ram.make_room(shelf, absent):
-                for span, own in zip(lease.spans, spans, strict=True):
-                    if disk := self._disk_for(lease, span):
-                        own = disk.shared_keys(shelf.layout.namespace, own)
-                    self._ram.add(
-                        shelf, {k: salt_of(span, k) for k in own if k not in shelf.copies}
-                    )
-                self._ram.lease(copies := shelf.held(keys))
+        elif not absent:
+            self._ram.lease(present)
+            lease.copies = present
+        elif may_make_room:
+            self._ram.lease(present)
+            if self._ram.make_room(shelf, absent):
+                self._ram.add(shelf, salts)
+                lease.copies = shelf.held(keys)
+                self._ram.lease(lease.copies)
             self._ram.release(present)
-            if not has_room:
-                return
-            present = copies
-        lease.copies, lease.kept = present, list(map(len, spans))
 
     def _disk_for(self, lease: Lease, span: Span) -> DiskTier | None:
         return self._saver.disk if lease.uses_disk(span) else None
@@ -288,32 +290,37 @@ class Leases:
 
     def _serve_store(self, lease: Lease, may_make_room: bool) -> None:
         if lease.copies is None:
-            # Past the tier's size, a prompt's tail would push out its own head.
-            fits = self._ram.limit // lease.shelf.block_bytes
-            spans = [
-                span.keys
-                if (disk := self._disk_for(lease, span)) and disk.limit
-                else span.keys[: max(fits - span.position, 0)]
-                for span in lease.spans
-            ]
-            if not any(spans):
+            kept = self._keys_that_fit(lease)
+            if not (keys := list(itertools.chain.from_iterable(kept))):
                 self._refuse(lease, "it doesn't fit", "too_long" if self._ram.limit else None)
                 return
-            self._take_slots(lease, spans, lambda span, _: span.salt, may_make_room)
+            lease.kept = list(map(len, kept))
+            salts = map(dict.fromkeys, kept, (span.salt for span in lease.spans))
+            self._take_slots(lease, keys, salts, may_make_room)
         if lease.copies is None or not self._has_memory(lease):
             return
         bit, grant = 1 << lease.shard, Granted([], [])
-        for span, copies in lease.copies_by_span():
-            for copy in copies:
-                if wanted := copy.missing & ~copy.filling & bit:
-                    copy.filling |= bit
-                    lease.filling[len(grant.indexes)] = copy
+        for place, copy in enumerate(lease.copies_by_place()):
+            if copy is not None and copy.missing & ~copy.filling & bit:
+                copy.filling |= bit
+                lease.filling[place] = copy
                 grant.segments.append(copy.segment.id)
-                grant.indexes.append(copy.index if wanted else -1)
-            if cut := len(span.keys) - len(copies):
-                grant.segments += [0] * cut
-                grant.indexes += [-1] * cut
+                grant.indexes.append(copy.index)
+            else:
+                grant.segments.append(0)
+                grant.indexes.append(-1)
         self._grant(lease, grant)
+
+    def _keys_that_fit(self, lease: Lease) -> list[list[bytes]]:
+        """Past the tier's size, a prompt's tail would push out its own head."""
+        fits = self._ram.limit // lease.shelf.block_bytes
+        return [
+            span.keys
+            if span.position + len(span.keys) <= fits
+            or ((disk := self._disk_for(lease, span)) and disk.limit)
+            else span.keys[: max(fits - span.position, 0)]
+            for span in lease.spans
+        ]
 
     def _serve_load(self, lease: Lease, may_make_room: bool) -> None:
         if lease.damaged:
@@ -329,7 +336,7 @@ class Leases:
                 self._refuse(lease, "the copy is gone")
                 return
         if lease.copies is None:
-            self._take_slots(lease, [keys], lambda _, key: runs[key].header.salt, may_make_room)
+            self._take_slots(lease, keys, _salts_on_disk(lease, disk), may_make_room)
         if (copies := lease.copies) is None or not self._has_memory(lease):
             return
         if not (absent := [copy for copy in copies if copy.missing & bit]):
@@ -348,3 +355,10 @@ class Leases:
     def _grant(self, lease: Lease, grant: Granted) -> None:
         self._stop_waiting(lease)
         lease.peer.reply(lease.id, grant)
+
+
+def _salts_on_disk(lease: Lease, disk: DiskTier | None) -> Iterator[Salts]:
+    if disk is not None:
+        runs = disk.runs_of(namespace := lease.shelf.layout.namespace)
+        keys = disk.shared_keys(namespace, lease.spans[0].keys)
+        yield {key: runs[key].header.salt for key in keys if key in runs}

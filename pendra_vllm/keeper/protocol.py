@@ -107,7 +107,7 @@ class Lookup(Message):
     private: bool
 
 
-class Span(msgspec.Struct, array_like=True):
+class Span(msgspec.Struct, array_like=True, gc=False):
     """Some blocks of one request."""
 
     keys: Keys
@@ -232,6 +232,7 @@ class Found(Message):
     private: bool  # The request is kept off the disk, to its end, whatever changes meanwhile.
     disk_rate: float | None  # Bytes a second, if it has been read lately.
     all_private: bool = False
+    ram_blocks: int = 0  # How many the tier may hold.
 
 
 class Changes(Message):

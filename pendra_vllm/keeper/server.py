@@ -1,8 +1,9 @@
-"""The keeper process: its lock, socket, threads and clock."""
+"""The keeper process: its lock, socket and clock."""
 
 import asyncio
 import contextlib
 import fcntl
+import gc
 import logging
 import os
 import resource
@@ -10,72 +11,32 @@ import signal
 import socket
 import struct
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+import aiofiles
 import msgspec
-from aiofiles.base import wrap
 
 from ..rules.budgets import WriteBudget
-from ..tiers.context import Lane, T
-from ..tiers.saver import WRITES_AT_ONCE
 from . import host
 from .cache import Cache
 from .connection import Connection
 from .governor import Governor, Host
 from .home import NO_KEEPER, Home, locked, write_atomically
 from .service import Service
+from .threads import ThreadJobs, threads_for
 
 logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
 RECORD_SECONDS = 60.0
-
-
-def threads_for(cores: int) -> dict[Lane, int]:
-    return {
-        "read": min(max(cores, 4), 8),  # Each has megabytes in flight.
-        "write": WRITES_AT_ONCE,
-        "chores": 4,
-        "memory": min(max(cores // 2, 2), 8),  # One faults in about 2 GB/s, and prefill makes 6.
-        "release": 2,
-    }
-
-
 THREADS = threads_for(len(os.sched_getaffinity(0)))
 
 
 class AlreadyRunning(OSError):
     pass
-
-
-class ThreadJobs:
-    """A lane of threads for each kind of work, so that a stuck drive holds up only its own."""
-
-    def __init__(self) -> None:
-        self.after_each: Callable[[], None] = lambda: None
-        self._lanes = {lane: ThreadPoolExecutor(count, lane) for lane, count in THREADS.items()}
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    def run(self, lane: Lane, work: Callable[[], T], then: Callable[[T | OSError], Any]) -> None:
-        async def job() -> None:
-            result: T | OSError
-            try:
-                result = await wrap(work)(executor=self._lanes[lane])
-            except OSError as error:
-                result = error.with_traceback(None)  # Its frames hold views of segments.
-            then(result)
-            self.after_each()
-
-        self._tasks.add(task := asyncio.create_task(job()))
-        task.add_done_callback(self._finished)
-
-    def _finished(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        task.result()
 
 
 def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> NoReturn:
@@ -115,16 +76,17 @@ async def _serve(
 ) -> NoReturn:
     loop = asyncio.get_running_loop()
     loop.set_exception_handler(_crash)
-    jobs = ThreadJobs()
+    jobs = ThreadJobs(THREADS)
     cache = Cache(time.time, jobs)
     record = home.state / "disk-writes.json"  # So that a restart doesn't refill the day's budget.
     with contextlib.suppress(OSError, ValueError):
-        spent = msgspec.json.decode(record.read_bytes(), type=tuple[float, float])
+        async with aiofiles.open(record, "rb") as file:
+            spent = msgspec.json.decode(await file.read(), type=tuple[float, float])
         cache.saver.budget = WriteBudget(0, *spent)
     read_memory = partial(host.read_memory, host.memory_cgroups())
     readings = Host(home.path, home.read_file, read_memory, host.read_drive)
     service = Service(cache, Governor(cache, readings, own_variables))
-    jobs.after_each = service.advance
+    jobs.after_some = service.advance
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, service.stop)
     accepting = asyncio.create_task(_accept(listener, service))
@@ -171,4 +133,5 @@ def run(home: Home, own_variables: Mapping[str, str] | None) -> NoReturn:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    gc.freeze()  # Or each full collection walks all that was imported.
     asyncio.run(_serve(home, listener, own_variables))

@@ -123,7 +123,7 @@ class Folder:
             return runfile.write_run(path, layout, salt, keys, shards)
 
     def read(self, run: Run, shard: int, first: int, slots: Sequence[memoryview]) -> None:
-        runfile.read_blocks(self._runs / run.name, run.header, run.size, shard, first, slots)
+        runfile.read_blocks(f"{self._runs}/{run.name}", run.header, run.size, shard, first, slots)
 
     def stamp(self, runs: Iterable[Run]) -> list[Run]:
         """Records their times for the next start. Returns those whose files are gone."""

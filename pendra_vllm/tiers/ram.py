@@ -20,6 +20,8 @@ from .shelf import Copy, Shelf
 logger = logging.getLogger(__name__)
 
 SHARD_GRACE_SECONDS = 2.0  # How long a copy waits for its other shards.
+# A long write queue leaves leased copies at the oldest end. Evicting ahead pays for passing them.
+PASSES_PER_VICTIM = 16
 MAX_MOVED_AT_ONCE = 512 * MIB  # Compaction holds up every lookup.
 
 
@@ -52,16 +54,20 @@ class RamTier:
     def shelf_for(self, layout: Layout) -> Shelf:
         return self.shelves.setdefault(layout.namespace, Shelf(layout))
 
-    def add(self, shelf: Shelf, salts: Mapping[bytes, bytes]) -> list[Copy]:
-        """A copy for each key, with its salt. They need free slots: see `make_room`."""
-        if not (copies := list(itertools.starmap(shelf.place, salts.items()))):
-            return copies
-        seen, now = shelf.history.seen(marks_of(salts)), self._clock()
-        self._ranking.clock += len(copies) * shelf.block_bytes
-        self._ranking.put(copies[seen:], proven=False, now=now)
-        self._ranking.put(copies[:seen], proven=True, now=now)
-        self.held += len(copies) * shelf.block_bytes
-        return copies
+    def add(self, shelf: Shelf, prompts: Iterable[Mapping[bytes, bytes]]) -> None:
+        """A copy for each new key of each prompt, with its salt. See `make_room` first."""
+        fresh: list[Copy] = []
+        proven: list[Copy] = []
+        for salts in prompts:
+            copies = [shelf.place(k, salt) for k, salt in salts.items() if k not in shelf.copies]
+            seen = shelf.history.seen(marks_of(copy.key for copy in copies))
+            proven += copies[:seen]
+            fresh += copies[seen:]
+        size, now = (len(fresh) + len(proven)) * shelf.block_bytes, self._clock()
+        self._ranking.clock += size
+        self._ranking.put(fresh, proven=False, now=now)
+        self._ranking.put(proven, proven=True, now=now)
+        self.held += size
 
     def touch(self, copies: list[Copy]) -> None:
         self._ranking.refresh(copies, self._clock())
@@ -119,18 +125,20 @@ class RamTier:
             self.held -= len(keys) * shelf.block_bytes
             self._tally.journal.note(shelf.layout.namespace, keys)
 
-    def _evictable(self, cause: str) -> Iterator[Copy]:
-        """Under pressure, plainly the oldest first."""
-        settled = self._clock() - SHARD_GRACE_SECONDS
+    def _evictable(self, cause: str) -> Iterator[tuple[int, Copy]]:
+        """Each with how many were passed over so far. Under pressure, plainly the oldest first."""
+        settled, passed = self._clock() - SHARD_GRACE_SECONDS, 0
         for copy in self._ranking.lowest_first(self._tuner.bonus * self.limit * (cause == "full")):
             assert copy.batch is not None
             if not copy.leases and (not copy.missing or copy.batch.used_at < settled):
-                yield copy
+                yield passed, copy
+            else:
+                passed += 1
 
     def _evict_lowest(self, size: int, cause: str) -> bool:
-        victims = []
-        for copy in self._evictable(cause):
-            if size <= 0:
+        victims: list[Copy] = []
+        for passed, copy in self._evictable(cause):
+            if size <= 0 and len(victims) >= passed // PASSES_PER_VICTIM:
                 break
             victims.append(copy)
             size -= copy.shelf.block_bytes

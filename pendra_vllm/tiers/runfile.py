@@ -7,6 +7,7 @@ blocks   all blocks of shard 0, then all of shard 1, and so on
 
 import errno
 import fcntl
+import itertools
 import mmap
 import os
 import struct
@@ -83,7 +84,7 @@ def read_header(fd: int, size: int) -> Header:
     return header
 
 
-def _open_direct(path: Path, flags: int) -> int:
+def _open_direct(path: Path | str, flags: int) -> int:
     flags |= os.O_NOFOLLOW
     try:
         return os.open(path, flags | os.O_DIRECT, 0o600)
@@ -93,12 +94,12 @@ def _open_direct(path: Path, flags: int) -> int:
     return os.open(path, flags, 0o600)  # This file system has no direct I/O.
 
 
-def _transfer(fd: int, buffers: Sequence[memoryview], offset: int, *, write: bool) -> int:
-    """Reads or writes all of `buffers`, and returns the offset after them."""
+def _transfer(fd: int, buffers: Sequence[memoryview], offset: int, *, write: bool) -> None:
+    """Reads or writes all of `buffers`."""
     rest = list(buffers)
     while rest:
         try:
-            count = os.pwritev(fd, rest, offset) if write else os.preadv(fd, rest, offset)
+            count = (os.pwritev if write else os.preadv)(fd, rest[:MAX_RUN_BLOCKS], offset)
         except OSError as error:
             if error.errno != errno.EINVAL or not _leave_direct(fd):
                 raise
@@ -113,7 +114,6 @@ def _transfer(fd: int, buffers: Sequence[memoryview], offset: int, *, write: boo
         rest = rest[whole:]
         if count:
             rest[0] = rest[0][count:]
-    return offset
 
 
 def _leave_direct(fd: int) -> bool:
@@ -139,9 +139,7 @@ def write_run(
     temporary = path.with_suffix(TEMPORARY_SUFFIX)
     fd = _open_direct(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     try:
-        offset = 0
-        for buffers in ([memoryview(aligned)], *shards):
-            offset = _transfer(fd, buffers, offset, write=True)
+        _transfer(fd, [memoryview(aligned), *itertools.chain(*shards)], 0, write=True)
         temporary.rename(path)
     except OSError:
         temporary.unlink(missing_ok=True)
@@ -152,7 +150,7 @@ def write_run(
 
 
 def read_blocks(
-    path: Path, header: Header, size: int, shard: int, first: int, slots: Sequence[memoryview]
+    path: Path | str, header: Header, size: int, shard: int, first: int, slots: Sequence[memoryview]
 ) -> None:
     """Fills `slots` with one shard of the blocks from `first` on, and verifies them."""
     blocks, sizes = len(header.keys), header.layout.slot_bytes

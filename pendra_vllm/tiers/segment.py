@@ -17,7 +17,7 @@ _MADV_POPULATE_WRITE = 23
 _MADV_COLLAPSE = 25
 _MAP_FIXED = 0x10
 _HUGE_PAGE = 2 * MIB
-_PIECE_BYTES = 32 * MIB
+_PIECES, _MIN_PIECE_BYTES = 8, 32 * MIB
 _MPOL_PREFERRED = 1
 _SYS_MBIND = {"x86_64": 237, "aarch64": 235}.get(platform.machine())
 
@@ -71,19 +71,20 @@ class Segment:
     def resident_bytes(self) -> int:
         return self.size if self.faulted_in else sum(os.fstat(f).st_blocks * 512 for f in self.fds)
 
-    def pieces(self) -> list[tuple[int, int]]:
-        """A shard and an offset for each, so that several threads can fault one segment in."""
-        sizes = enumerate(self.slots * size for size in self.slot_bytes)
-        return [(shard, at) for shard, size in sizes for at in range(0, size, _PIECE_BYTES)]
+    def pieces(self) -> list[tuple[int, int, int]]:
+        """A shard, an offset and a size for each, so that several threads can fault it in."""
+        step = max(round_up(self.size // _PIECES, _HUGE_PAGE), _MIN_PIECE_BYTES)
+        ends = enumerate(self.slots * size for size in self.slot_bytes)
+        return [(i, at, min(step, end - at)) for i, end in ends for at in range(0, end, step)]
 
-    def fault_in(self, shard: int, offset: int) -> None:
+    def fault_in(self, shard: int, offset: int, size: int) -> None:
         """Slow, so for a thread. Where it fails, pages come at first touch instead."""
         if self.closed:
             return
-        with self._views[shard][offset : offset + _PIECE_BYTES] as piece:
+        with self._views[shard][offset : offset + size] as piece:
             span = _span(piece)
         with _running_on(self._nodes.get(shard)):
-            _use_huge_pages(self.fds[shard], offset, span[1].value)
+            _use_huge_pages(self.fds[shard], offset, size)
             _libc.madvise(*span, _MADV_POPULATE_WRITE)  # mmap's own holds the GIL.
 
     def punch(self) -> None:

@@ -89,13 +89,11 @@ class Pool:
 
 
 class Engine(engine.Engine):
-    def __init__(
-        self, stack, layout, layers, ranks=1, kernel_block=None, blocks=POOL_BLOCKS, **scheduling
-    ):
+    def __init__(self, stack, layout, layers, ranks=1, kernel_block=None, **scheduling):
         """`layers` has the arguments of `_layer`."""
         layers = [_layer(**layer) for layer in layers]
         self._mla = all(isinstance(layer.spec, MLAAttentionSpec) for layer in layers)
-        config = engine.make_config(_model_config(), ranks, blocks, **scheduling)
+        config = engine.make_config(_model_config(), ranks, POOL_BLOCKS, **scheduling)
         # Afterwards, since the CPU platform would turn prefix caching off for it.
         config.model_config.model_arch_config.is_deepseek_mla = self._mla
         if any(isinstance(layer.spec, MambaSpec) for layer in layers):

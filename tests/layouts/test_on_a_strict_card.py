@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import threading
-import time
 from collections import Counter
 
 import pytest
@@ -15,7 +14,10 @@ from ..support.strict_cuda import CALLS, Stream
 from ..support.strict_worker import strict_cards
 from .test_layouts import CASES, HIT, prompt
 
-TIGHT = 24  # Blocks in a pool where a prompt soon takes those of the last.
+
+def room_for_one(engine):
+    """Leaves so few blocks free that each prompt takes those of the last."""
+    return engine.crowded(1 + sum(3 if "Mamba" in str(g) else 11 for g in engine.groups))
 
 
 @pytest.fixture
@@ -35,10 +37,11 @@ def violations(engine):
 
 def run_back_to_back(engine, prompts):
     """Each begins before the last one's store can have ended. Returns at the last one's end."""
-    for tokens in prompts:
-        request = engine.add(tokens)
-        while not request.is_finished():
-            engine.step() or time.sleep(0.001)
+    with room_for_one(engine):
+        for tokens in prompts:
+            request = engine.add(tokens)
+            while not request.is_finished():
+                engine.step()
 
 
 def reused_by(engine, prompts):
@@ -57,7 +60,7 @@ def reused_by(engine, prompts):
 @pytest.mark.parametrize("name", ["LBHNC", "LBHNC-unequal", "hybrid-rows", "tp2", "mla-tp2"])
 def test_blocks_that_are_reused_at_once_are_stored_all_the_same(on_card, name, asynchronous):
     prompts = [prompt(f"{name} {number}") for number in range(6)]
-    with on_card(name, blocks=TIGHT + 12 * ("-" in name), async_scheduling=asynchronous) as engine:
+    with on_card(name, async_scheduling=asynchronous) as engine:
         for card in engine.cards:
             card.delay = 0.03
         run_back_to_back(engine, prompts)
@@ -69,13 +72,14 @@ def test_blocks_that_are_reused_at_once_are_stored_all_the_same(on_card, name, a
 @pytest.mark.parametrize("name", ["LBHNC", "LBHNC-unequal", "hybrid-rows"])
 def test_a_fence_loses_nothing_while_the_keeper_is_late(host, on_card, name):
     prompts = [prompt(f"late {name} {number}") for number in range(4)]
-    with on_card(name, blocks=TIGHT + 12 * ("-" in name)) as engine:
+    with on_card(name) as engine:
         requests = [engine.track(tokens) for tokens in prompts]
         eventually(lambda: all(tracked.question.answer.done() for tracked in requests))
         (keeper := host.keeper()).suspend()
         try:
-            while not all(tracked.request.is_finished() for tracked in requests):
-                engine.step()
+            with room_for_one(engine):
+                while not all(tracked.request.is_finished() for tracked in requests):
+                    engine.step()
         finally:
             keeper.resume()
         assert engine.cards[0].counts["make_compute_wait"] > 0
@@ -85,13 +89,14 @@ def test_a_fence_loses_nothing_while_the_keeper_is_late(host, on_card, name):
 
 def test_with_the_ring_full_too_a_fence_drops_only_what_is_overwritten(host, on_card, monkeypatch):
     monkeypatch.setattr("pendra_vllm.transfer.ring.RING_BYTES", 0)
-    with on_card(blocks=15) as engine:
+    with on_card() as engine:
         first, second = engine.track(tokens := prompt("head")), engine.track(prompt("other", 100))
         eventually(lambda: first.question.answer.done() and second.question.answer.done())
         (keeper := host.keeper()).suspend()
         try:
-            while not second.request.is_finished():
-                engine.step()
+            with engine.crowded(14):
+                while not second.request.is_finished():
+                    engine.step()
         finally:
             keeper.resume()
         # The second takes the three free blocks and the first's last four. The ring saves one.
@@ -113,7 +118,7 @@ def test_with_the_ring_full_too_a_fence_drops_only_what_is_overwritten(host, on_
 )
 def test_the_card_notices_a_wait_that_is_left_out(on_card, monkeypatch, call, violation):
     monkeypatch.setattr(Stream, call, lambda _: None)
-    with on_card(blocks=TIGHT) as engine:
+    with on_card() as engine:
         engine.cards[0].delay = 0.2
         run_back_to_back(engine, [prompt(f"{call} {number}") for number in range(4)])
         engine.come_to_rest()
@@ -165,7 +170,7 @@ WHILE_SERVING = [
 def test_an_exception_at_any_call_while_serving_is_a_miss(on_card, monkeypatch, name):
     monkeypatch.setattr("pendra_vllm.transfer.streams.LANDING_SECONDS", 0.2)
     prompts = [prompt(f"serving {name} {number}") for number in range(8)]
-    with on_card(blocks=TIGHT) as engine:
+    with on_card() as engine:
         card, threads = engine.cards[0], set(threading.enumerate())
         card.delay = 0.02
         card.fault = fault = Fault(name, {n for n in range(60) if n % 7 < 1 + 2 * ("+" in name)})
@@ -197,9 +202,10 @@ def test_an_exception_in_our_own_books_fails_no_request(on_card, monkeypatch, na
 
     def fail(*_, **__):
         raised.append(name)
+        patches.undo() if name.endswith("_release") else None  # Which the recovery needs too.
         raise KeyError(name)
 
-    with on_card(blocks=TIGHT) as engine:
+    with on_card() as engine:
         run_back_to_back(engine, prompts[:1])
         engine.come_to_rest()
         with monkeypatch.context() as patches:
@@ -219,10 +225,10 @@ def test_a_silent_keeper_holds_a_step_up_once_however_many_requests_ask(host, st
     with start(**CASES["LBHNC"]) as engine:
         (keeper := host.keeper()).suspend()
         try:
-            for _ in range(2):
+            for step in range(2):
                 waits.clear()
                 for number in range(40):
-                    engine.add(prompt(f"silent {number}", 40))
+                    engine.add(prompt(f"silent {step} {number}", 40))
                 engine.step()
                 assert 0 < sum(waits) < 0.003
         finally:

@@ -3,6 +3,7 @@
 It has no model. A subclass gives each rank its pool, and stands in for the forward pass.
 """
 
+import contextlib
 import copy
 import itertools
 import pickle
@@ -121,6 +122,14 @@ class Engine:
     @property
     def has_work(self):
         return self.scheduler.has_requests()
+
+    @contextlib.contextmanager
+    def crowded(self, free_blocks):
+        """As if other requests held the rest of the pool, so that a freed block is soon reused."""
+        pool = self.scheduler.kv_cache_manager.block_pool
+        taken = pool.get_new_blocks(pool.get_num_free_blocks() - free_blocks)
+        yield
+        pool.free_blocks(taken)
 
     def step(self, step=None):
         """Returns whether the model ran."""
