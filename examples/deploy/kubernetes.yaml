@@ -16,7 +16,7 @@ spec:
       initContainers:
         # A sidecar: it starts first, stops last, and keeps its RAM copies when vLLM restarts.
         - name: keeper
-          image: pendra-vllm:0.2.2
+          image: pendra-vllm:0.3.0
           restartPolicy: Always
           command: [pendra-vllm, keeper]
           env:
@@ -29,7 +29,7 @@ spec:
             - {name: pendra, mountPath: /var/lib/pendra}
       containers:
         - name: vllm
-          image: pendra-vllm:0.2.2
+          image: pendra-vllm:0.3.0
           args: [HuggingFaceTB/SmolLM2-135M-Instruct]
           env:
             - {name: PENDRA_KV_KEEPER, value: external}

@@ -9,6 +9,13 @@ groups:
           summary: "{{ $labels.host }} serves uncached: its keeper doesn't answer."
           description: Run `pendra-vllm doctor` there.
 
+      - alert: PendraEngineUncached
+        expr: pendra_kv_uncached == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} serves uncached: {{ $labels.why }}."
+          description: See that engine's log, and restart it.
+
       # A tier that is off by choice has no limit, and stays quiet once the hour has passed.
       - alert: PendraTierDown
         expr: >

@@ -6,6 +6,7 @@ Each test also runs on the strict stand-in for CUDA, and most on the CPU's own e
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -221,3 +222,29 @@ def test_closing_unpins_everything(make_rig):
     assert list(map(rig.is_pinned, addresses)) == [True] * (1 + REGISTRATIONS)
     rig.close()
     assert not any(map(rig.is_pinned, addresses))
+
+
+@with_pinning
+def test_pinning_works_where_stream_capture_cannot_be_relaxed(make_rig, monkeypatch):
+    """As on ROCm, which lacks the symbol."""
+
+    def without_the_symbol(runtime, *args, init=Watched.__init__):
+        init(runtime, *args)
+        runtime.relax_stream_capture = lambda: runtime.cudaThreadExchangeStreamCaptureMode
+
+    monkeypatch.setattr(Watched, "__init__", without_the_symbol)
+    rig = make_rig()
+    assert all(rig.copy_and_check(rig.scattered(), rig.scattered(), to_host=False))
+
+
+@with_pinning
+@pytest.mark.parametrize("stepping", [False, True], ids=["idle", "stepping"])
+def test_pinning_and_unpinning_pause_only_while_the_engine_steps(make_rig, monkeypatch, stepping):
+    rig, pauses, unmapped = make_rig(), [], threading.Event()
+    monkeypatch.setattr(mappings, "time", SimpleNamespace(monotonic=lambda: 0, sleep=pauses.append))
+    rig.mappings.stepped_at = 0 if stepping else -2 * mappings.IDLE_SECONDS
+    rig.add_segment(SEGMENT + 1)
+    assert rig.mappings.wait_until_prepared(60)
+    rig.mappings.remove(SEGMENT + 1, unmapped.set)
+    eventually(unmapped.is_set)
+    assert len(pauses) == 2 * REGISTRATIONS * stepping

@@ -136,3 +136,8 @@ def test_a_share_just_over_a_power_of_two_takes_no_more_than_it_says(host):
         status = host.status()
         assert status.tiers["ram"].held_bytes == status.ram_mapped_bytes == 130 * MIB
         assert keeper.memory_info().rss < 130 * MIB + 100 * 10**6
+
+
+def test_short_of_memory_the_kernel_picks_the_keeper_before_an_engine(host):
+    with open(f"/proc/{host.start_keeper().pid}/oom_score_adj") as file:
+        assert file.read() == "1000\n"

@@ -143,7 +143,8 @@ class Engine(engine.Engine):
         for id, count in step.num_scheduled_tokens.items():
             request = self.scheduler.requests[id]
             tables = self.scheduler.kv_cache_manager.get_block_ids(id)
-            tokens = list(request.all_token_ids)[: request.num_computed_tokens]
+            # Every token sampled is 1, also one that the scheduler has yet to hear of.
+            tokens = [*request.all_token_ids, 1][: request.num_computed_tokens]
             start = len(tokens) - count
             if start and any(new.req_id == id for new in step.scheduled_new_reqs):
                 self.reused = start

@@ -249,3 +249,23 @@ def test_decoded_blocks_travel_in_batches_across_requests(host, start):
         sizes = [len(batch.blocks) for batch in batches if batch]
         assert (sum(sizes), min(sizes) >= 8) == (16, True)
         assert host.status().tiers["ram"].held_bytes == 16 * engine.groups[0].page_size_bytes
+
+
+@pytest.mark.parametrize(("gpu", "engines", "waits"), [(0, 1, True), (1, 1, False), (0, 2, False)])
+def test_an_empty_step_waits_for_a_load_only_on_a_lone_cpu(on_card, gpu, engines, waits):
+    with on_card() as engine:
+        worker, seen = engine.workers[0].worker, []
+        engine.cards[0].is_gpu, worker._config.parallel_config.data_parallel_size = gpu, engines
+        worker.transfers.loads.finished = lambda patience: seen.append(patience) or []
+        engine.step()
+        assert [patience > 0 for patience in seen] == [waits]
+
+
+@pytest.mark.parametrize("crowded", [False, True], ids=["roomy", "crowded"])
+def test_every_decoded_block_is_stored_though_some_wait_for_the_next(host, on_card, crowded):
+    with on_card(async_scheduling=True) as engine:
+        with engine.crowded(15 if crowded else 71):
+            requests = [engine.add(prompt(f"long {n}", 20), max_tokens=130) for n in range(3)]
+            engine.come_to_rest()
+        assert reused_by(engine, [list(request.all_token_ids) for request in requests]) == [144] * 3
+    assert violations(engine) == set()

@@ -28,7 +28,12 @@ def serve(host, name="llama", *flags, **attributes):
 
 @pytest.fixture(scope="module")
 def server(shared_host):
-    return serve(shared_host, delay=0.02)
+    """Its weights are known only once it is idle, as when they are first hashed."""
+    (hashing := shared_host.folder / "still hashing").touch()
+    server = serve(shared_host, delay=0.02)
+    assert server.card.state()["pinned"] == RING_BYTES
+    hashing.unlink()
+    return server
 
 
 def ask_all(server, prompts, **fields):

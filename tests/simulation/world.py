@@ -156,13 +156,10 @@ class World:
             if alone and self.cache.disk and not self.allows_disk(worker, private):
                 assert self.cache.disk._reading.total() == reads, "a private request read the disk"
 
-    def finish(self, worker, loan, succeed=True):
-        lost = []
+    def finish(self, worker, loan, succeed=True, lost=()):
         if isinstance(loan.request, p.Reserve):
             for span in loan.request.spans:
                 self.named(worker, span.keys, span.private)
-            if self.random.random() < 0.05:
-                lost = self.random.choices(range(len(loan.keys)), k=3)
         worker.finish(loan, succeed, lost)
 
     def loans(self):
@@ -171,7 +168,8 @@ class World:
     def finish_loan(self):
         call_off = self.random.random() < 0.03
         if loans := [(w, loan) for w, loan in self.loans() if call_off or loan.slots is not None]:
-            self.finish(*self.random.choice(loans), succeed=self.random.random() > 0.03)
+            lost = self.random.sample(range(24), 6 * (self.random.random() < 0.05))
+            self.finish(*self.random.choice(loans), self.random.random() > 0.03, lost)
 
     def end_request(self):
         worker, (keys, private, chain) = self.random.choice(self.engines)[0], self.request()

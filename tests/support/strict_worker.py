@@ -102,6 +102,13 @@ def _serve(folder, attributes):
         card.may_register = lambda: not (folder / "no pinning").exists()
         threading.Thread(target=publish, args=(card,), daemon=True).start()
 
+    def identify_late(*args):
+        eventually(lambda: not (folder / "still hashing").exists(), 600)
+        return identify(*args)
+
+    from pendra_vllm.engine import tenant
+
+    identify, tenant.identify = tenant.identify, identify_late
     return strict_cards(prepare)
 
 

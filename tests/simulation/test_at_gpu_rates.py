@@ -1,0 +1,126 @@
+"""What the keeper's logic must do, and not do, to keep up with several ranks."""
+
+import dataclasses
+import os
+from collections import Counter
+from unittest.mock import patch
+
+import pytest
+
+from pendra_vllm.keeper import leases, sharing
+from pendra_vllm.keeper import protocol as p
+from pendra_vllm.rules.budgets import Capacity, Intake, RamBudget
+from pendra_vllm.rules.units import GIB, KIB
+from pendra_vllm.tiers import segment
+
+from ..support.borrower import keys_of
+from .engines import LAYOUTS, Worker
+from .world import World
+
+
+@pytest.fixture
+def world(tmp_path):
+    with (
+        patch("pendra_vllm.tiers.ram.segment_bytes", lambda *_: 256 * KIB),
+        patch("pendra_vllm.rules.budgets.BUFFER_PER_WORKER", 160 * KIB),
+    ):
+        world = World(0, tmp_path, Counter())
+        for worker in world.engines.pop():
+            world.service.disconnect(worker.peer)
+            worker.close()
+        world.spare, world.now = GIB, world.now + 60
+        world.engines = [[Worker(world.service, LAYOUTS[1], s, {}, world.counts) for s in (0, 1)]]
+        set_to(world, ram="512MiB", disk_cap="1GB")
+        world.come_to_rest()
+        yield world
+        world.close()
+
+
+def set_to(world, **settings):
+    world.file |= settings
+    world.engines[0][0].call(p.Reload())
+
+
+def store(world, keys, private=False):
+    for worker in world.engines[0]:
+        worker.borrow(p.Reserve([p.Span(keys, private, 1, 0, b"")]))
+
+
+def run_jobs(world):
+    while world.jobs.unstarted or world.jobs.unreported:
+        world.run_job()
+
+
+def test_ranks_share_one_read_and_no_event_looks_at_the_loads_that_wait(world):
+    prompts = [keys_of(number, 4) for number in range(20)]
+    for keys in prompts:
+        store(world, keys)
+        world.come_to_rest()
+    world.cache.erase_ram(lambda *_: True, "cleared")
+    world.come_to_rest()
+    for keys in prompts:
+        for worker in world.engines[0]:
+            worker.borrow(p.Fetch(keys, False))
+    jobs, serve = Counter(), leases.Leases._serve
+    with patch.object(leases.Leases, "_serve", autospec=True, side_effect=serve) as spy:
+        while world.jobs.unstarted:
+            jobs[world.jobs.unstarted[0][0]] += 1
+            world.jobs.start(0)
+            world.jobs.report(0)
+            world.service.advance()
+    assert jobs["read"] == len(prompts)
+    assert all(loan.slots for _, loan in world.loans())
+    assert spy.call_count <= 3 * len(world.loans())
+
+
+def test_a_worker_gets_no_segment_and_no_slot_before_the_keeper_has_faulted_it_in(world):
+    worker = world.engines[0][0]
+    known = set(worker.segments)
+    store(world, keys_of("fresh", 100))
+    assert (set(worker.segments), [loan.slots for _, loan in world.loans()]) == (known, [None] * 2)
+    run_jobs(world)
+    assert [len(loan.slots) for _, loan in world.loans()] == [100] * 2
+
+
+def test_steady_stores_get_a_second_of_memory_ahead_and_one_burst_gets_none():
+    steady, burst = Intake(), Intake()
+    burst.next_second(0)
+    burst.slots = 1000
+    for tick in range(20):
+        steady.slots += 400
+        ahead = steady.next_second(tick * 0.2), burst.next_second(tick * 0.2)
+        assert ahead[1] == 0
+    assert ahead[0] == pytest.approx(2000, abs=1)
+
+
+def test_what_a_slow_worker_has_yet_to_unpin_is_no_pressure_and_no_room(world):
+    store(world, keys_of("pinned", 400), private=True)
+    world.come_to_rest()
+    ram, pinned = world.cache.ram, world.cache.ram.mapped
+    governor, limits = world.service.governor, []
+    # Another program eats into the margin. What we give back stays taken, being pinned.
+    memory = Capacity(10 * GIB, GIB - pinned // 3)
+    governor._host = dataclasses.replace(governor._host, read_memory=lambda: memory)
+    with patch.object(RamBudget, "SLACK", 0):
+        for _ in range(int(5 * sharing.UNPIN_SECONDS)):
+            world.now += 1
+            world.service.tick()
+            run_jobs(world)
+            limits.append(ram.limit)
+    assert set(limits) == {pinned - pinned // 3}
+    assert ram.unreturned == pinned - ram.mapped > 0
+    ram.limit = pinned
+    assert not ram.grow(world.engines[0][0].peer.shelf)
+
+
+def test_a_shard_is_first_touched_from_its_own_nodes_cores():
+    """Which places it there, though Docker refuses `mbind`."""
+    usual, seen = os.sched_getaffinity(0), []
+    nodes = {0: segment.Node(0, [max(usual)]), 1: segment.Node(1, [10**4])}
+    piece = segment.Segment(1, 4, [4096] * 3, nodes)
+    with patch.object(segment, "_use_huge_pages", lambda *_: seen.append(os.sched_getaffinity(0))):
+        for part in piece.pieces():
+            piece.fault_in(*part)
+    assert (seen, os.sched_getaffinity(0)) == ([{max(usual)}, usual, usual], usual)
+    assert piece.resident_bytes() == piece.size
+    piece.close()
