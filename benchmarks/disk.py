@@ -37,6 +37,7 @@ from pendra_vllm.transfer.cpu import CpuBatch, CpuRuntime
 from pendra_vllm.transfer.device import Device
 from pendra_vllm.transfer.mappings import Mappings
 from pendra_vllm.transfer.plan import Pool
+from pendra_vllm.transfer.ring import Ring
 from tests.support.host import Host
 
 from . import measure
@@ -63,7 +64,7 @@ class Worker:
 
     def __init__(self, home: Home, prompt: Prompt, to_pool: bool) -> None:
         device, pages = Device(CpuRuntime()), torch.from_numpy(prompt.pool).view(torch.int8)
-        copier = Copier(device, Pool([list(pages)]), BLOCK_BYTES)
+        copier = Copier(device, Pool([list(pages)]), Ring(device, BLOCK_BYTES))
         if not to_pool:  # With a GPU, that last hop costs the CPU nothing.
             copier.inbound.load = lambda *_: None
         self._mappings = Mappings(device, pins=False)

@@ -91,6 +91,13 @@ class PendraConnector(Hooks, OffloadingConnector):
         shard.facts["shapes"], shard.problem = self._shapes, worker.problem
         return shard
 
+    def unregister_kv_caches(self) -> None:
+        """Before a sleep, which frees GPU memory that waking will need again."""
+        self.worker.pool_is_released(True)
+
+    def restore_kv_caches(self) -> None:
+        self.worker.pool_is_released(False)
+
     def handle_preemptions(self, kv_connector_metadata: KVConnectorMetadata) -> None:
         """The first call of each step."""
         assert isinstance(kv_connector_metadata, Step)
@@ -112,8 +119,8 @@ class PendraConnector(Hooks, OffloadingConnector):
     # In the scheduler. vLLM's own part of each call goes on, whatever becomes of ours.
 
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
-        self.tenant.pool = gpu_block_pool
-        self._scheduler.is_crowded = lambda: gpu_block_pool.get_usage() > 0.75
+        self.tenant.pool = pool = gpu_block_pool
+        self._scheduler.is_crowded = lambda: not pool.enable_caching or pool.get_usage() > 0.75
 
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]

@@ -192,7 +192,8 @@ class PendraManager(OffloadingManager):
         if not tracked.finished or tracked.stores or tracked.load_began:
             return
         request, reused = tracked.request, tracked.reused_tokens
-        del self._requests.by_id[request.request_id]
+        if self._requests.by_id.get(request.request_id) is tracked:  # A caller may reuse its id.
+            del self._requests.by_id[request.request_id]
         if reused is not None and (link := self._link_for(tracked)):
             computed = min(request.num_computed_tokens, request.num_tokens)
             keys = copy_keys(self.grid.keys(request, computed))

@@ -76,8 +76,11 @@ class Stores:
             return True
         return False
 
-    def fence(self, blocks: set[int] | None) -> None:
-        """Lets the model overwrite these blocks, or any if None. Its stream waits, not this."""
+    def fence(self, blocks: set[int] | None, on_host: bool) -> None:
+        """Lets these blocks be overwritten, or any if None.
+
+        The model's stream waits for their copies. With `on_host` this thread does instead.
+        """
         if not self._unreported:
             return
         if blocks is not None:
@@ -85,7 +88,7 @@ class Stores:
                 streams: Future[list[Stream]] = Future()
                 self._inbox.put(partial(self._begin_fence, blocks, streams))
                 for stream in streams.result(FENCE_SECONDS):
-                    stream.make_compute_wait()
+                    stream.synchronize() if on_host else stream.make_compute_wait()
                 return
         for batch in self._unreported.values():
             batch.spoiled.update(blocks or batch.order.blocks[:, 1].tolist())

@@ -4,7 +4,7 @@ vLLM calls it on the model's thread, so it only hands work to our own threads, a
 """
 
 import contextlib
-import time
+import math
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
@@ -22,10 +22,12 @@ from ..transfer.cpu import leave_model_core
 from ..transfer.faults import Contained
 from ..transfer.mappings import Mappings
 from ..transfer.plan import Pool
+from ..transfer.ring import Ring
 from ..transfer.selfcheck import Speeds, self_check
 from . import devices
 from .jobs import LoadOrder, Step
 from .loads import Loads
+from .setup import SPLITS
 from .stores import Stores
 
 logger = init_logger("vllm.pendra")
@@ -42,11 +44,14 @@ class Transfers:
         page = next(page for pages in pool.groups for page in pages)
         device = devices.open_device(page.device, config, lambda: self.model_is_idle)
         with contextlib.ExitStack() as stack:
-            self.copier = Copier(device, pool, max(round_up(int(pool.block_bytes.max())), PAGE))
-            stack.callback(self.copier.ring.close)
-            self.mappings = Mappings(device, self.copier.ring.is_pinned)
+            ring = Ring(device, max(round_up(int(pool.block_bytes.max())), PAGE))
+            stack.callback(ring.close)
+            self.copier = Copier(device, pool, ring)
+            self.mappings = Mappings(device, ring.is_pinned)
             stack.callback(self.mappings.close)
             self._log_speeds(*self_check(self.copier, self.mappings))
+            if config.parallel_config.data_parallel_size > 1:
+                self.mappings.busy_until = math.inf  # Its dummy batches never reach us.
             callbacks = self._on_push, self.mappings.remove_all, leave_model_core
             home = Home.from_environ()
             self.client = KeeperClient(home, own_variables(), "worker", engine_id, *callbacks)
@@ -84,6 +89,8 @@ class PendraWorker:
         self.transfers: Transfers | None = None
         self.problem: str | None = None
         self._config, self._engine_id = config, engine_id
+        # Its loads reach the pool by RDMA, which waits for no stream.
+        self._has_sibling = bool(config.kv_transfer_config.get_from_extra_config(SPLITS, False))  # type: ignore[union-attr]
         self._patience = 0.0
         self._request_ids: dict[int, str] = {}  # Of each load in flight.
         self._results = KVConnectorTransferResults()
@@ -108,7 +115,7 @@ class PendraWorker:
         if transfers is None:
             return
         if step.overwritten or step.overwritten is None:
-            transfers.stores.fence(step.overwritten)
+            transfers.stores.fence(step.overwritten, on_host=self._has_sibling)
         if step.called_off:
             transfers.loads.call_off(step.called_off)
 
@@ -117,7 +124,7 @@ class PendraWorker:
             device, parallel = transfers.copier.device, self._config.parallel_config
             transfers.model_is_idle = step.idle
             if not step.idle or step.loads:
-                transfers.mappings.stepped_at = time.monotonic()
+                transfers.mappings.engine_stepped()
             # Data-parallel ranks wait for each other's steps, the empty ones too.
             may_wait = step.idle and not device.is_gpu and parallel.data_parallel_size == 1
             self._patience = IDLE_PATIENCE_SECONDS * may_wait
@@ -171,6 +178,10 @@ class PendraWorker:
             return None
         self._report = OffloadingWorkerMetadata()
         return report
+
+    def pool_is_released(self, released: bool) -> None:
+        if self.transfers:
+            self.transfers.mappings.suspend_pinning(released)
 
     def close(self) -> None:
         transfers, self.transfers = self.transfers, None

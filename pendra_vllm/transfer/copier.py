@@ -1,4 +1,4 @@
-"""One rank's means of copying, all made at start: its ring, its marks, and a way in and out."""
+"""One rank's means of copying, all made at start: its marks, and a way in and out."""
 
 from .device import Device
 from .inbound import Inbound
@@ -9,9 +9,8 @@ from .streams import Channel, Marks
 
 
 class Copier:
-    def __init__(self, device: Device, pool: Pool, slot_bytes: int) -> None:
-        self.device, self.pool, self.slot_bytes = device, pool, slot_bytes
-        self.ring = ring = Ring(device, slot_bytes)
+    def __init__(self, device: Device, pool: Pool, ring: Ring) -> None:
+        self.device, self.pool, self.ring, self.slot_bytes = device, pool, ring, ring.slot_bytes
         sizes = [size for group in pool.page_sizes for size in group]
         # An engine for pinned memory may read it from a kernel, so it is given no other.
         loading, storing = (
@@ -25,4 +24,4 @@ class Copier:
         ins = [Channel(device, loading, pool, False) for _ in range(2)]
         outs = [Channel(device, storing, pool, True) for _ in range(2)]
         self.inbound = Inbound(device, pool, ring, self.marks, ins)
-        self.outbound = Outbound(device, pool, ring, self.marks, outs, slot_bytes)
+        self.outbound = Outbound(device, pool, ring, self.marks, outs)

@@ -24,8 +24,7 @@ PINNING_SHARE, UNPINNING_SHARE = 0.25, 0.5
 IDLE_SECONDS = 1.0
 GPU_FLOOR_BYTES = 256 << 20  # Page tables live in GPU memory. Half of what vLLM leaves for such.
 FLOOR_CHECK_BYTES = 256 << 20
-RETRY_SECONDS = 5.0
-UNPIN_TRIES = 3
+RETRY_SECONDS, MAX_RETRY_SECONDS = 5.0, 600.0  # vLLM logs each refusal.
 _MADV_POPULATE_READ = 22
 _MAP_FAILED = ctypes.c_void_p(-1).value
 T = TypeVar("T")
@@ -62,7 +61,7 @@ class Hold:
 
 class Mappings:
     def __init__(self, device: Device, pins: bool) -> None:
-        self.stepped_at = -math.inf  # The model's thread sets it.
+        self.busy_until = -math.inf  # Till then the engine counts as stepping.
         self._device = device
         self._pins = pins
         self._live: dict[int, Mapping] = {}
@@ -70,7 +69,7 @@ class Mappings:
         self._retired: list[Mapping] = []
         self._changed = threading.Condition()
         self._closing = False
-        self._retry_at = -math.inf
+        self._retry_at, self._failures, self._suspended = -math.inf, 0, False
         self._unchecked_bytes = math.inf  # Pinned since the last look at the GPU's memory.
         self._call_seconds = {s: deque[float](maxlen=16) for s in (PINNING_SHARE, UNPINNING_SHARE)}
         self._pinning, self._unpinning = Contained("pin RAM"), Contained("unpin RAM")
@@ -136,6 +135,14 @@ class Mappings:
             if self._retired:
                 self._changed.notify_all()
 
+    def engine_stepped(self) -> None:
+        self.busy_until = max(self.busy_until, time.monotonic() + IDLE_SECONDS)
+
+    def suspend_pinning(self, suspended: bool) -> None:
+        with self._changed:
+            self._suspended, self._unchecked_bytes = suspended, math.inf
+            self._changed.notify_all()
+
     def wait_until_prepared(self, timeout: float) -> bool:
         """False if pinning has stopped short, or goes on."""
         with self._changed:
@@ -147,7 +154,7 @@ class Mappings:
         return time.monotonic() < self._retry_at
 
     def close(self) -> None:
-        self.stepped_at = -math.inf
+        self.busy_until = -math.inf
         self.remove_all(timeout=2)
         with self._changed:
             self._closing = True
@@ -164,8 +171,10 @@ class Mappings:
                     entered = True
                 went_well = self._prepare_next(mapping)
             with self._changed:
+                self._failures = 0 if went_well else self._failures + 1
                 if not went_well:
-                    self._retry_at = time.monotonic() + RETRY_SECONDS
+                    seconds = min(RETRY_SECONDS * self._failures**2, MAX_RETRY_SECONDS)
+                    self._retry_at = time.monotonic() + seconds
                 elif mapping.prepared == mapping.slots:
                     self._unprepared.discard(mapping)
                 self._changed.notify_all()
@@ -177,9 +186,10 @@ class Mappings:
                 idle = next((m for m in self._retired if not m.users), None)
                 if idle is not None:
                     self._retired.remove(idle)
+                    self._retry_at = -math.inf  # This may be the room that was lacking.
                 elif self._closing:
                     return None
-                elif not self._unprepared:
+                elif not self._unprepared or self._suspended:
                     self._changed.wait()
                 elif self._is_resting:
                     self._changed.wait(self._retry_at - time.monotonic())
@@ -223,18 +233,15 @@ class Mappings:
         result = call()
         # The quickest of late, since the others also waited for the GIL or the driver's lock.
         (seconds := self._call_seconds[share]).append(time.monotonic() - began)
-        if began - self.stepped_at < IDLE_SECONDS:
+        if began < self.busy_until:
             time.sleep(min(seconds) * (self._device.neighbours / share - 1))
         return result
 
     def _unmap(self, mapping: Mapping) -> None:
-        runtime = self._device.runtime
-        for _ in range(UNPIN_TRIES):
+        for start in list(mapping.registrations):
             with self._unpinning:
-                while mapping.registrations:
-                    last = mapping.registrations[-1]
-                    self._pace(partial(runtime.unregister_host, last), UNPINNING_SHARE)
-                    mapping.registrations.pop()
+                self._pace(partial(self._device.runtime.unregister_host, start), UNPINNING_SHARE)
+                mapping.registrations.remove(start)
         # The driver would take other memory at these addresses for what it still holds.
         if not mapping.registrations:
             _libc.munmap(mapping.address, mapping.slots * mapping.slot_bytes)

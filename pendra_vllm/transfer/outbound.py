@@ -43,10 +43,8 @@ class Outbound:
         ring: Ring,
         marks: Marks,
         channels: Sequence[Channel],
-        slot_bytes: int,
     ) -> None:
         self._device, self._pool, self._ring, self._marks = device, pool, ring, marks
-        self._slot_bytes = slot_bytes
         self._flying: dict[Channel, list[Move]] = {channel: [] for channel in channels}
         self._free_cells: list[int] = ring.for_stores[::-1].tolist()
         self._queue: deque[Move] = deque()  # With a slot. Some have left the pool since.
@@ -151,7 +149,9 @@ class Outbound:
 
     def _end(self, move: Move, place: Place) -> None:
         if place is Place.SLOT:
-            _blank_padding(move.slot, int(self._pool.block_bytes[move.group]), self._slot_bytes)
+            _blank_padding(
+                move.slot, int(self._pool.block_bytes[move.group]), self._ring.slot_bytes
+            )
         if move.cell:
             self._free_cells.append(move.cell)
         move.place, move.cell = place, 0

@@ -16,6 +16,7 @@ class Ring:
     """Cells the size of a slot. Where nothing can be pinned, they take memory only once used."""
 
     def __init__(self, device: Device, slot_bytes: int) -> None:
+        self.slot_bytes = slot_bytes
         count = max(RING_BYTES // slot_bytes, 2)
         self._memory = mmap.mmap(-1, 2 * count * slot_bytes, mmap.MAP_PRIVATE)
         for advice in (mmap.MADV_DONTDUMP, mmap.MADV_DONTFORK):

@@ -242,7 +242,8 @@ def test_pinning_works_where_stream_capture_cannot_be_relaxed(make_rig, monkeypa
 def test_pinning_and_unpinning_pause_only_while_the_engine_steps(make_rig, monkeypatch, stepping):
     rig, pauses, unmapped = make_rig(), [], threading.Event()
     monkeypatch.setattr(mappings, "time", SimpleNamespace(monotonic=lambda: 0, sleep=pauses.append))
-    rig.mappings.stepped_at = 0 if stepping else -2 * mappings.IDLE_SECONDS
+    if stepping:
+        rig.mappings.engine_stepped()
     rig.add_segment(SEGMENT + 1)
     assert rig.mappings.wait_until_prepared(60)
     rig.mappings.remove(SEGMENT + 1, unmapped.set)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import threading
 from collections import Counter
 
@@ -152,6 +153,7 @@ def test_an_exception_at_any_call_of_the_start_leaves_an_engine_that_serves(on_c
                 problem = engine.connector.tenant.manager.problem
                 reused = reused_by(engine, [prompt(f"start {name} {number}")] * 2)
                 assert problem is None or f"rank 0: injected into {name}" in problem
+                assert problem is None or not engine.cards[0].registered or "unreg" in name
                 assert reused[1] in ((0,) if problem else (0, HIT))
             assert violations(engine) == set(), (name, number)
             outcomes[bool(problem), reused[1]] += fault.raised
@@ -269,3 +271,44 @@ def test_every_decoded_block_is_stored_though_some_wait_for_the_next(host, on_ca
             engine.come_to_rest()
         assert reused_by(engine, [list(request.all_token_ids) for request in requests]) == [144] * 3
     assert violations(engine) == set()
+
+
+@pytest.mark.parametrize("sibling", [False, True])
+def test_beside_a_sibling_that_loads_by_rdma_a_fence_waits_on_the_host(on_card, sibling):
+    """RDMA waits for no stream, so the store must have read its blocks before the step goes on."""
+    with on_card(extra={"pendra_splits": sibling}) as engine:
+        card, in_flight = engine.cards[0], []
+        card.delay, begin_step = 0.1, card.begin_step
+        card.begin_step = lambda: (in_flight.extend(card.fences), begin_step())
+        prompts = [prompt(f"sibling {sibling} {number}") for number in range(4)]
+        run_back_to_back(engine, prompts)
+        assert bool(in_flight) != sibling
+        assert reused_by(engine, prompts) == [HIT] * 4
+    assert violations(engine) == set()
+
+
+def test_nothing_is_pinned_while_the_pool_is_released_for_a_sleep(host, on_card):
+    with on_card() as engine:
+        worker, card = engine.workers[0], engine.cards[0]
+        worker.unregister_kv_caches()
+        mappings, fd = worker.worker.transfers.mappings, os.memfd_create("asleep")
+        os.ftruncate(fd, 4096)
+        mappings.add(1, fd, 1, 4096)
+        assert not mappings.wait_until_prepared(0.2)
+        looks = card.counts["spare_bytes"]
+        worker.restore_kv_caches()
+        assert mappings.wait_until_prepared(20)
+        assert card.counts["spare_bytes"] == looks + 1
+
+
+def test_a_request_may_take_the_id_of_one_whose_store_is_pending(on_card, monkeypatch):
+    monkeypatch.setattr("tests.support.engine._ids", itertools.repeat("same"))
+    monkeypatch.setattr("pendra_vllm.engine.batches.GATHER_SECONDS", 60)
+    with on_card() as engine:
+        engine.cards[0].delay, prompts = 0.1, [prompt("same 1"), prompt("same 2")]
+        request = engine.add(prompts[0])
+        while not request.is_finished():
+            engine.step()
+        engine.step()
+        engine.add(prompts[1], max_tokens=100)
+        assert reused_by(engine, prompts) == [HIT] * 2
