@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import psutil
+from xxhash import xxh3_64_digest
 
 from pendra_vllm.engine import batches
 from pendra_vllm.keeper import protocol as p
@@ -25,7 +26,7 @@ from tests.support.host import Host
 from ..measure import require
 from . import keeper
 from .engine import ModelledEngine, prompt
-from .hosts import GpuHost
+from .hosts import DRIVE_RATE, FAULT_RATE, GpuHost
 
 STREAMS = 256
 STEPS = 96
@@ -197,8 +198,12 @@ class Scenarios:
                 for _ in range(16):
                     run(16)
                 share = (keeper.cpu_seconds(process) - cpu) / (engine.modelled_seconds - modelled)
-                name = f"keeper at {STREAMS} streams, full prefill and a full write queue, {state}"
-                yield under(name, share, 0.25, "cores")
+                name = f"keeper's books, {STREAMS} streams, full prefill and write queue, {state}"
+                note = f"besides, checksums take {DRIVE_RATE / _checksum_rate():.2f} cores"
+                if state == "RAM filling":
+                    intake = (STREAMS + prefill) / BLOCK * host.block_bytes / host.step_seconds
+                    note += f" and fresh pages {intake / FAULT_RATE:.1f}"
+                yield under(name, share, 0.25, "cores", note=note)
 
     def disk_loads(self) -> Iterator[Row]:
         """From a drive and into memory that take no time, so that only the keeper limits them."""
@@ -219,7 +224,17 @@ class Scenarios:
             reused = engine.connector.tenant.counts.tiers["disk"].reused_tokens
             require(reused == len(prompts) * 2 * CHUNK, f"only {reused} tokens came from disk")
         rate = reused // BLOCK * self._host.block_bytes / cpu / GB
-        yield Row("keeper's ceiling, eight disk loads at once", rate, 40, rate >= 40, "GB/s")
+        name = "ceiling of the keeper's books, eight disk loads at once"
+        note = f"besides, each reading thread verifies {_checksum_rate() / GB:.0f} GB/s"
+        yield Row(name, rate, 40, rate >= 40, "GB/s", note=note)
+
+
+def _checksum_rate() -> float:
+    """Of one core. The keeper's threads take checksums without the GIL, beside its loop."""
+    data = b"x" * (256 << 20)
+    began = time.thread_time()
+    xxh3_64_digest(data)
+    return len(data) / (time.thread_time() - began)
 
 
 def _asleep_seconds() -> float:

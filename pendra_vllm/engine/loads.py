@@ -24,8 +24,9 @@ LOADS_AT_ONCE = 8
 QUEUE_SECONDS = 8.0  # A load that hasn't begun by then is computed instead.
 RAM_STEP_BYTES = 512 * MIB  # Also the most that one load copies before another gets a turn.
 DISK_STEP_BYTES, MAX_DISK_STEP_BYTES = 8 * MIB, 32 * MIB  # A long load takes larger ones.
-STEPS_AHEAD = 16
-BYTES_AHEAD = 2 * RAM_STEP_BYTES  # More would keep the other ranks waiting for their first slots.
+# More from RAM would keep the other ranks waiting for their first slots. More from the disk
+# would queue so much, over all loads and ranks, that a healthy drive would seem to hang.
+RAM_BYTES_AHEAD, DISK_BYTES_AHEAD, STEPS_AHEAD = 2 * RAM_STEP_BYTES, 128 * MIB, 16
 
 
 class _Load(NamedTuple):
@@ -42,6 +43,12 @@ def _steps(order: LoadOrder, slot_bytes: int) -> Iterator[range]:
         blocks = max((disk_step if on_disk else RAM_STEP_BYTES) // slot_bytes, 1)
         yield from (range(first, min(first + blocks, end)) for first in range(start, end, blocks))
         start = end
+
+
+def _share(order: LoadOrder, step: range, slot_bytes: int) -> float:
+    """Of what a load may ask for ahead."""
+    most = DISK_BYTES_AHEAD if order.on_disk[step.start] else RAM_BYTES_AHEAD
+    return max(len(step) * slot_bytes / most, 1 / STEPS_AHEAD)
 
 
 class Loads:
@@ -90,12 +97,12 @@ class Loads:
             while steps or asked:
                 if link.stalled or called_off.is_set():
                     return False
-                ahead = sum(len(step) for _, step in asked.values()) * slot_bytes
-                while steps and len(asked) < STEPS_AHEAD and ahead < BYTES_AHEAD:
+                ahead = sum(_share(order, step, slot_bytes) for _, step in asked.values())
+                while steps and ahead < 1:
                     step = steps.popleft()
                     fetch = p.Fetch(order.keys(step.start, step.stop), order.private)
                     lease, answer = link.ask(fetch)
-                    asked[answer], ahead = (lease, step), ahead + len(step) * slot_bytes
+                    asked[answer], ahead = (lease, step), ahead + _share(order, step, slot_bytes)
                 # In any order: holding slots while waiting for others could deadlock.
                 wait(asked, 0.1, FIRST_COMPLETED)
                 taken, places, grant = [], list[int](), p.Granted([], [])

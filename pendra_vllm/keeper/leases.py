@@ -150,13 +150,14 @@ class Leases:
         # Only the last rank finds any whole, so the rest is done once.
         whole = [copy for copy in lease.copies or () if not copy.missing and not copy.dropped]
         if not whole:
+            self._ram.renew_grace(list(lease.filling.values()))
             return
         for span, copies in lease.copies_by_span():
             if lease.uses_disk(span):
                 for copy in copies:
                     copy.savable = True
                 self._saver.offer(copies, span.chain, span.position, reused=False)
-        self._ram.touch(whole)
+        self._ram.touch([copy for copy in lease.copies or () if not copy.dropped])
         self._tally.journal.note(lease.shelf.layout.namespace, (copy.key for copy in whole))
 
     def _end(self, lease: Lease) -> None:

@@ -11,6 +11,9 @@ from ..tiers.folder import Run
 from ..tiers.ram import RamTier
 from ..tiers.shelf import Copy
 
+# In a smaller tier, what is read for a rank that lags might be gone again before it asks.
+SHARED_FROM_BUFFERS = 32
+
 
 class Waiter(Protocol):
     def wants_read(self) -> bool:
@@ -36,8 +39,7 @@ class Reads:
 
     def start(self, disk: DiskTier, runs: dict[bytes, Run], copies: list[Copy], bit: int) -> None:
         """For those that lack this shard, and aren't getting it."""
-        # With no RAM to keep them in, another rank's shards might be gone before it asked.
-        shards = -1 if self._ram.limit >= self._ram.buffer else bit
+        shards = -1 if self._ram.limit >= SHARED_FROM_BUFFERS * self._ram.buffer else bit
         lacking = [copy for copy in copies if copy.missing & ~copy.filling & bit]
         for run, first, span in _spans(lacking, runs, lambda c: c.missing & ~c.filling & shards):
             head = span[0]

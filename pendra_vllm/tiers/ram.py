@@ -72,6 +72,11 @@ class RamTier:
     def touch(self, copies: list[Copy]) -> None:
         self._ranking.refresh(copies, self._clock())
 
+    def renew_grace(self, copies: list[Copy]) -> None:
+        """A shard of each has landed. If that took long, the others still get their time."""
+        renew_before = self._clock() - SHARD_GRACE_SECONDS / 8
+        self.touch([c for c in copies if c.batch is not None and c.batch.used_at < renew_before])
+
     def request_ended(self, shelf: Shelf, keys: Sequence[bytes], reused: int) -> None:
         """Call once for each request, with all of its keys."""
         blocks, marks = self.limit // shelf.block_bytes, marks_of(keys)

@@ -312,3 +312,25 @@ def test_a_request_may_take_the_id_of_one_whose_store_is_pending(on_card, monkey
         engine.step()
         engine.add(prompts[1], max_tokens=100)
         assert reused_by(engine, prompts) == [HIT] * 2
+
+
+def test_a_long_load_queues_no_more_on_the_drive_than_a_short_one(on_card, monkeypatch):
+    """Eight loads on eight ranks would otherwise outwait a healthy drive."""
+    from pendra_vllm.engine import jobs, loads
+
+    class Unanswered:
+        stalled, blocks = False, 0
+
+        def ask(self, fetch):
+            self.blocks += len(fetch.keys)
+            return self.blocks, loads.Answer()
+
+        def tell(self, _):
+            pass
+
+    with on_card() as engine:
+        transfers, count = engine.workers[0].worker.transfers, 10**6
+        monkeypatch.setattr(loads, "wait", lambda *_: setattr(link, "stalled", True))
+        order, link = jobs.LoadOrder(bytes(24 * count), b"\1" * count, False), Unanswered()
+        assert not transfers.loads._load(link, order, range(count), 0, threading.Event())
+        assert 120 << 20 < link.blocks * transfers.copier.slot_bytes <= 160 << 20

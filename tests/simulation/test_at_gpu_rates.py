@@ -73,6 +73,27 @@ def test_ranks_share_one_read_and_no_event_looks_at_the_loads_that_wait(world):
     assert spy.call_count <= 3 * len(world.loans())
 
 
+def test_with_no_ram_tier_a_slow_first_rank_leaves_the_next_its_time(world):
+    set_to(world, ram="off")
+    for worker in world.engines[0]:
+        worker.borrow(p.Reserve([p.Span(keys_of("slow", 8), False, 1, 0, b"")]))
+        run_jobs(world)
+        world.now += 2.5
+        world.finish(*world.loans()[0])
+    world.come_to_rest()
+    assert world.counts["blocks written"] == 8
+
+
+def test_in_a_small_tier_each_rank_reads_only_its_own_shard(world):
+    store(world, keys := keys_of("small", 4))
+    world.come_to_rest()
+    world.cache.erase_ram(lambda *_: True, "cleared")
+    set_to(world, ram="1MiB")
+    world.engines[0][0].borrow(p.Fetch(keys, False))
+    run_jobs(world)
+    assert [copy.missing for copy in world.engines[0][0].peer.shelf.held(keys)] == [0b10] * 4
+
+
 def test_a_worker_gets_no_segment_and_no_slot_before_the_keeper_has_faulted_it_in(world):
     worker = world.engines[0][0]
     known = set(worker.segments)

@@ -334,6 +334,7 @@ def simulate(seed, operations=OPERATIONS_PER_SEED):
         tempfile.TemporaryDirectory(dir="/dev/shm") as home,
         patch("pendra_vllm.tiers.ram.segment_bytes", lambda *_: 64 * KIB),
         patch.object(budgets, "BUFFER_PER_WORKER", 160 * KIB),
+        patch("pendra_vllm.keeper.reads.SHARED_FROM_BUFFERS", 1),
         patch.object(RamBudget, "SLACK", 16 * KIB),
         patch.object(budgets, "READY_PER_SHARD", 64 * KIB),
     ):
