@@ -5,6 +5,7 @@ import itertools
 import os
 import threading
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 
@@ -38,7 +39,9 @@ def violations(engine):
 
 def run_back_to_back(engine, prompts):
     """Each begins before the last one's store can have ended. Returns at the last one's end."""
-    with room_for_one(engine):
+    with room_for_one(engine), contextlib.ExitStack() as stack:
+        for card in engine.cards:
+            stack.enter_context(patch.object(card, "store_delay", 0.3))
         for tokens in prompts:
             request = engine.add(tokens)
             while not request.is_finished():
@@ -62,8 +65,6 @@ def reused_by(engine, prompts):
 def test_blocks_that_are_reused_at_once_are_stored_all_the_same(on_card, name, asynchronous):
     prompts = [prompt(f"{name} {number}") for number in range(6)]
     with on_card(name, async_scheduling=asynchronous) as engine:
-        for card in engine.cards:
-            card.delay = 0.03
         run_back_to_back(engine, prompts)
         assert reused_by(engine, prompts) == [HIT] * len(prompts)
         assert sum(card.counts["make_compute_wait"] for card in engine.cards) > 0
@@ -76,6 +77,7 @@ def test_a_fence_loses_nothing_while_the_keeper_is_late(host, on_card, name):
     with on_card(name) as engine:
         requests = [engine.track(tokens) for tokens in prompts]
         eventually(lambda: all(tracked.question.answer.done() for tracked in requests))
+        engine.cards[0].store_delay = 0.1
         (keeper := host.keeper()).suspend()
         try:
             with room_for_one(engine):
@@ -120,7 +122,6 @@ def test_with_the_ring_full_too_a_fence_drops_only_what_is_overwritten(host, on_
 def test_the_card_notices_a_wait_that_is_left_out(on_card, monkeypatch, call, violation):
     monkeypatch.setattr(Stream, call, lambda _: None)
     with on_card() as engine:
-        engine.cards[0].delay = 0.2
         run_back_to_back(engine, [prompt(f"{call} {number}") for number in range(4)])
         engine.come_to_rest()
     assert violation in violations(engine)
@@ -174,7 +175,6 @@ def test_an_exception_at_any_call_while_serving_is_a_miss(on_card, monkeypatch, 
     prompts = [prompt(f"serving {name} {number}") for number in range(8)]
     with on_card() as engine:
         card, threads = engine.cards[0], set(threading.enumerate())
-        card.delay = 0.02
         card.fault = fault = Fault(name, {n for n in range(60) if n % 7 < 1 + 2 * ("+" in name)})
         run_back_to_back(engine, prompts)
         reused_by(engine, prompts)
@@ -278,7 +278,7 @@ def test_beside_a_sibling_that_loads_by_rdma_a_fence_waits_on_the_host(on_card, 
     """RDMA waits for no stream, so the store must have read its blocks before the step goes on."""
     with on_card(extra={"pendra_splits": sibling}) as engine:
         card, in_flight = engine.cards[0], []
-        card.delay, begin_step = 0.1, card.begin_step
+        begin_step = card.begin_step
         card.begin_step = lambda: (in_flight.extend(card.fences), begin_step())
         prompts = [prompt(f"sibling {sibling} {number}") for number in range(4)]
         run_back_to_back(engine, prompts)
@@ -305,7 +305,7 @@ def test_a_request_may_take_the_id_of_one_whose_store_is_pending(on_card, monkey
     monkeypatch.setattr("tests.support.engine._ids", itertools.repeat("same"))
     monkeypatch.setattr("pendra_vllm.engine.batches.GATHER_SECONDS", 60)
     with on_card() as engine:
-        engine.cards[0].delay, prompts = 0.1, [prompt("same 1"), prompt("same 2")]
+        engine.cards[0].store_delay, prompts = 0.3, [prompt("same 1"), prompt("same 2")]
         request = engine.add(prompts[0])
         while not request.is_finished():
             engine.step()

@@ -30,7 +30,7 @@ def serve(host, name="llama", *flags, **attributes):
 def server(shared_host):
     """Its weights are known only once it is idle, as when they are first hashed."""
     (hashing := shared_host.folder / "still hashing").touch()
-    server = serve(shared_host, delay=0.02)
+    server = serve(shared_host, store_delay=0.5)
     assert server.card.state()["pinned"] == RING_BYTES
     hashing.unlink()
     return server
@@ -131,7 +131,7 @@ def test_after_a_failed_self_check_the_engine_serves_uncached_and_says_why(host)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma3", "granite", "lfm2"])
 def test_a_hybrid_keeps_its_stores_in_a_crowded_pool(host, name):
-    with serve(host, name, "--kv-cache-memory-bytes", 16 * MIB, delay=0.05) as server:
+    with serve(host, name, "--kv-cache-memory-bytes", 16 * MIB, store_delay=1) as server:
         prompts = [prompt((name, number), 700) for number in range(16)]
         cold = ask_all(server, prompts)
         host.settle()

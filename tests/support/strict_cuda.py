@@ -46,12 +46,18 @@ class Event:
     copies: list = field(default_factory=list)  # Those known to come before it.
     passed: threading.Event = field(default_factory=threading.Event)
 
+    def wait(self):
+        for copy in self.copies:
+            copy.awaited.set()
+        self.passed.wait()
+
 
 @dataclass(eq=False)
 class Copy:
     to_host: bool
     pieces: list  # Host address, device address, size.
     landed: threading.Event = field(default_factory=threading.Event)
+    awaited: threading.Event = field(default_factory=threading.Event)
 
     def touches(self, start, size):
         return any(start < host + length and host < start + size for host, _, length in self.pieces)
@@ -119,7 +125,7 @@ class Stream:
 
     def synchronize(self):
         with self._card.call("synchronize"):
-            (end := self.end).passed.wait()
+            (end := self.end).wait()
             self._card.saw(end)
 
 
@@ -147,6 +153,7 @@ class StrictCard(Gpu):
     def __init__(self, delay=0.005, free_bytes=math.inf):
         super().__init__(self)
         self.delay, self.free_bytes = delay, free_bytes
+        self.store_delay = 0  # More, unless it is waited for. So a reuse is sure to meet it.
         self.fault = lambda name: None  # Called within each call, and may raise.
         self.may_register = lambda: True
         self.corrupts = lambda copy: False
@@ -268,6 +275,7 @@ class StrictCard(Gpu):
         return copy
 
     def run(self, copy, batch, rows):
+        copy.awaited.wait(self.store_delay * copy.to_host)
         time.sleep(random.uniform(0, self.delay))
         intact = np.array_equal(np.array(batch, np.int64)[:, : rows.shape[1]], rows)
         self.require(intact, "descriptors changed under a copy")
@@ -289,7 +297,7 @@ class StrictCard(Gpu):
     def begin_step(self):
         fenced = set()
         while self.fences:
-            (fence := self.fences.pop()).passed.wait()
+            (fence := self.fences.pop()).wait()
             fenced.update(fence.copies)
         with self._lock:
             self._before[:] = self._pool

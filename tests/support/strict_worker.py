@@ -97,7 +97,7 @@ def _serve(folder, attributes):
 
     def prepare(card):
         card.fault = fault
-        card.delay = attributes.get("delay", card.delay)
+        card.store_delay = attributes.get("store_delay", 0)
         card.corrupts = lambda copy: attributes.get("corrupts", False)
         card.may_register = lambda: not (folder / "no pinning").exists()
         threading.Thread(target=publish, args=(card,), daemon=True).start()
