@@ -29,6 +29,7 @@ from vllm.v1.request import Request
 
 from ..keeper.home import Home
 from . import lifecycle
+from .cpu_runner import fence_before_zeroing
 from .hooks import Hooks
 from .identity import Shard, describe_shard
 from .jobs import Step
@@ -80,6 +81,8 @@ class PendraConnector(Hooks, OffloadingConnector):
         # The shapes show the kernels' own block size.
         self._shapes = {name: list(view.shape[1:]) for name, view in kv_caches.items()}
         self.worker = PendraWorker(pool, self._vllm_config, self._offloading.engine_id)
+        self._step: Step | None = None
+        fence_before_zeroing()
 
     def get_handshake_metadata(self) -> Shard:
         worker, configs = self.worker, (self._vllm_config, self._kv_cache_config)
@@ -99,9 +102,11 @@ class PendraConnector(Hooks, OffloadingConnector):
         self.worker.pool_is_released(False)
 
     def handle_preemptions(self, kv_connector_metadata: KVConnectorMetadata) -> None:
-        """The first call of each step."""
+        """The first call of each step. On a CPU it may come twice."""
         assert isinstance(kv_connector_metadata, Step)
-        self.worker.begin_step(kv_connector_metadata)
+        if kv_connector_metadata is not self._step:
+            self._step = kv_connector_metadata
+            self.worker.begin_step(kv_connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         assert isinstance(self._connector_metadata, Step)

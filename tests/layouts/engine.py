@@ -148,9 +148,10 @@ class Engine(engine.Engine):
             start = len(tokens) - count
             if start and any(new.req_id == id for new in step.scheduled_new_reqs):
                 self.reused = start
+                found = pool.raw.clone()  # Other requests' loads may be landing.
                 if not self.checks_whole_pool:
-                    expected.raw.copy_(pool.raw)
+                    expected.raw.copy_(found)
                 expected.write(tables, tokens[:start], 0)
-                wrong = int((pool.raw != expected.raw).sum())
+                wrong = int((found != expected.raw).sum())
                 assert not wrong, f"{wrong} bytes of rank {rank}'s pool are wrong after the load"
             pool.write(tables, tokens, start, self._pattern)

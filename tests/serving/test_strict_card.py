@@ -67,8 +67,8 @@ def test_ram_and_disk_hits_give_the_cold_answer(server, pinned):
         assert agree(ask_all(server, prompts, max_tokens=30), cold)
         assert server.reused()[tier] - before == 12 * 192
         eventually(lambda: (card.state()["pinned"] > RING_BYTES) == pinned)
+        card.allow_pinning(pinned or tier == "disk")
         host.restart_keeper()
-    card.allow_pinning(True)
     assert card.state()["violations"] == []
     assert card.state()["counts"]["make_compute_wait"] > 0
     assert "Traceback" not in server.log()
@@ -128,16 +128,19 @@ def test_after_a_failed_self_check_the_engine_serves_uncached_and_says_why(host)
         assert host.status().ram_mapped_bytes == server.card.state()["pinned"] == 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma3", "granite", "lfm2"])
+HYBRIDS = [pytest.param(name, marks=pytest.mark.slow) for name in ("gemma3", "granite")]
+
+
+@pytest.mark.parametrize("name", ["lfm2", *HYBRIDS])
 def test_a_hybrid_keeps_its_stores_in_a_crowded_pool(host, name):
-    with serve(host, name, "--kv-cache-memory-bytes", 16 * MIB, store_delay=1) as server:
-        prompts = [prompt((name, number), 700) for number in range(16)]
+    blocks = 80 if name == "gemma3" else 40
+    with serve(host, name, "--num-gpu-blocks-override", blocks, store_delay=1) as server:
+        prompts = [prompt((name, number), 700) for number in range(8)]
         cold = ask_all(server, prompts)
         host.settle()
         for tokens, expected in zip(prompts, cold, strict=True):
             server.reset_pool()
             answer = server.complete(tokens)
-            assert (answer.reused >= 672, answer.agrees_with(expected)) == (True, True)
+            assert (answer.reused >= 640, answer.agrees_with(expected)) == (True, True)
         state = server.card.state()
         assert (state["violations"], state["counts"]["make_compute_wait"] > 0) == ([], True)

@@ -163,7 +163,7 @@ class StrictCard(Gpu):
         self.steps = self._steps_seen = self.computes_until = 0
         self._lock, self._local = threading.RLock(), threading.local()
         self._model_thread, self._local.current = threading.get_ident(), True
-        self._during_step = None
+        self._during_step, self._in_flight_at_last_step = None, set()
 
     def hold_pool(self, storage):
         self._address = storage.data_ptr()
@@ -294,25 +294,32 @@ class StrictCard(Gpu):
 
     # The model's side.
 
+    def _writes_under(self, copies):
+        """Those since the last look. Call with the lock."""
+        written = (self._pool != self._before).any(1)
+        self._before[written] = self._pool[written]
+        pieces = (piece for copy in copies for piece in copy.pieces)
+        clash = any(written[self._grains(device, size)].any() for _, device, size in pieces)
+        self.require(not clash, "the model didn't wait for a copy")
+        return written
+
     def begin_step(self):
+        with self._lock:
+            self._writes_under(self.unsettled & self._in_flight_at_last_step)
         fenced = set()
         while self.fences:
             (fence := self.fences.pop()).wait()
             fenced.update(fence.copies)
         with self._lock:
-            self._before[:] = self._pool
             self._during_step = self.unsettled - fenced
 
     def end_step(self):
         if self._during_step is None:
             return
         with self._lock:
-            written = (self._pool != self._before).any(1)
-            pieces = (piece for copy in self._during_step for piece in copy.pieces)
-            clash = any(written[self._grains(device, size)].any() for _, device, size in pieces)
-            self.require(not clash, "the model didn't wait for a copy")
+            self._written_in[self._writes_under(self._during_step)] = self.steps + 1
             self.steps, self._during_step = self.steps + 1, None
-            self._written_in[written] = self.steps
+            self._in_flight_at_last_step = set(self.unsettled)
             self.computes_until = time.monotonic() + random.uniform(0, self.delay)
 
     @contextlib.contextmanager
