@@ -132,6 +132,7 @@ class PendraMetrics(OffloadPromMetrics):
             stats, engine = OffloadingConnectorStats(), engines.get(index)
             stats.set_gauge("pendra_kv_keeper_up", int(status is not None))
             stats.set_gauge("pendra_kv_pending_writes", status.pending_writes if status else 0)
+            stats.set_gauge("pendra_kv_uncached", 0, ("",))
             tiers = {"ram": p.TierStatus(), "disk": p.TierStatus()}
             if status and engine:
                 tiers["gpu"] = engine.tiers["gpu"]
