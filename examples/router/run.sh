@@ -13,8 +13,9 @@ cp "$here/session.js" "$folder"
 sed "s|NJS_MODULE|$NJS_MODULE|; s|LISTEN|$LISTEN|; s|ROUTER_PORT|$ROUTER_PORT|" \
   "$here/nginx.conf" >"$folder/nginx.conf"
 
+# A request gets 5 tries, so a stopped worker must be given up on before the last.
 vllm-router --worker-urls "$@" --policy sticky_least_loaded --host 127.0.0.1 --port "$ROUTER_PORT" \
-  --prometheus-host 127.0.0.1 --prometheus-port "$METRICS_PORT" &
+  --prometheus-host 127.0.0.1 --prometheus-port "$METRICS_PORT" --cb-failure-threshold 4 &
 SESSION_SECRET=$(head -c 32 /dev/urandom | base64) PATH=$PATH:/usr/sbin \
   nginx -e stderr -p "$folder" -c nginx.conf &
 wait -n

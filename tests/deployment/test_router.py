@@ -168,5 +168,5 @@ def test_stopping_a_worker_loses_only_its_own_cache(router, workers):
     chats.round(4)
     kept = served(workers)[0] - before[0]
     workers[1].stop()
-    assert 0 < chats.round(4) == kept < 20
+    assert 0 < chats.round(1) == kept < 20  # One request alone has to find out.
     assert chats.round(4) == 20
