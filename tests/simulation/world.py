@@ -24,6 +24,7 @@ from pendra_vllm.keeper.service import Service
 from pendra_vllm.rules import budgets
 from pendra_vllm.rules.budgets import Capacity, RamBudget
 from pendra_vllm.rules.units import GIB, KIB
+from pendra_vllm.tiers.saver import GATHER_SECONDS
 
 from .audit import audit
 from .engines import LAYOUTS, Worker, content
@@ -257,6 +258,7 @@ class World:
         for lane, work, _ in self.jobs.unstarted:
             with contextlib.suppress(Killed, OSError):
                 lane == "write" and work()
+        self.check_disk_use()
         self.drive.fault = None
         self.close()
         self.start_keeper()
@@ -282,6 +284,7 @@ class World:
             for worker, loan in self.loans():
                 if loan.slots is not None:
                     self.finish(worker, loan)
+                    until = max(until, self.now + 2 * GATHER_SECONDS)  # Its blocks may be written.
             while self.jobs.unstarted or self.jobs.unreported:
                 self.run_job()
             if self.now < until:
