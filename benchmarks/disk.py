@@ -48,6 +48,10 @@ READERS = min(STEPS_AHEAD, THREADS["read"])
 BARE = "no keeper: raw, xxh3 and our copy"
 
 
+def new_keys(count: int) -> list[bytes]:
+    return [os.urandom(KEY_BYTES) for _ in range(count)]
+
+
 class Prompt:
     """Blocks of noise, scattered over a pool in host memory."""
 
@@ -55,7 +59,7 @@ class Prompt:
         self.size = count * BLOCK_BYTES
         # Torch's memory is aligned to cache lines, as vLLM's pool therefore is. Numpy's isn't.
         self.pool = torch.randint(2**62, (LAYERS, count, PAGE_BYTES // 8)).numpy()
-        self.keys = [os.urandom(KEY_BYTES) for _ in range(count)]
+        self.keys = new_keys(count)
         self.blocks = np.random.default_rng(0).permutation(count).tolist()
 
 
@@ -90,18 +94,18 @@ class Worker:
         return self._link.call(p.GetStatus(), p.Status)
 
     def store(self, prompt: Prompt, keys: list[bytes]) -> None:
-        """Returns once all of it is on the disk."""
+        """As many of its blocks as there are keys. Returns once they are on the disk."""
         chain, before = int.from_bytes(keys[0][:4]), self.status().disk_written_bytes
         batches, offer = Batches(1), Offer(p.Span(keys, False, chain, 0, b""), lambda: None)
         batches.slot_bytes = BLOCK_BYTES
-        batches.add(offer, [0] * len(keys), prompt.blocks)
+        batches.add(offer, [0] * len(keys), prompt.blocks[: len(keys)])
         self._stores.submit(batches.take(set(), hurry=True)[0], self._link)
         measure.wait_until(self._stores.finished, "a store")
         self._link.tell(p.Used(keys, False, chain, reused=0, worked=True))
         measure.wait_until(lambda: not self.status().pending_writes, "the writes")
         status = self.status()
         skipped = f"the keeper skipped blocks: {status.skipped_stores}"
-        require(status.disk_written_bytes - before >= prompt.size, skipped)
+        require(status.disk_written_bytes - before >= len(keys) * BLOCK_BYTES, skipped)
 
     def load(self, prompt: Prompt) -> None:
         order = LoadOrder(b"".join(prompt.keys), b"\1" * len(prompt.keys), False)

@@ -12,23 +12,19 @@ import psutil
 
 from pendra_vllm.keeper import protocol as p
 from pendra_vllm.keeper.link import Link
-from pendra_vllm.rules.keys import KEY_BYTES, Layout
+from pendra_vllm.rules.keys import Layout
 from pendra_vllm.rules.units import PAGE
 from pendra_vllm.tiers.folder import SUBFOLDER, Folder
 from pendra_vllm.tiers.runfile import Header, encode_header
 from tests.support.host import Host
 
 from . import measure
-from .disk import add_folder_option, scratch_host
+from .disk import add_folder_option, new_keys, scratch_host
 
 LAYOUT = Layout("0" * 32, "1" * 32, "a model", (PAGE,))
 RUN_BLOCKS = 16  # As for blocks of 2 MiB.
 PROMPT_BLOCKS = 256
 SAMPLES = 200
-
-
-def new_keys(count: int) -> list[bytes]:
-    return [os.urandom(KEY_BYTES) for _ in range(count)]
 
 
 def write_sparse_runs(cache_dir: Path, blocks: int) -> list[bytes]:

@@ -7,12 +7,13 @@ import time
 from pathlib import Path
 
 from pendra_vllm.keeper import protocol as p
+from pendra_vllm.keeper.governor import IDLE_SECONDS
 from pendra_vllm.rules.budgets import segment_bytes
 from pendra_vllm.rules.units import GIB, KIB, MIB
 from tests.support.host import BIN, Host
 
 from . import measure
-from .disk import Prompt, Worker, add_folder_option, scratch_host
+from .disk import Prompt, Worker, add_folder_option, new_keys, scratch_host
 from .measure import BLOCK_BYTES
 
 MB = 10**6
@@ -54,20 +55,22 @@ def memory_row(name: str, reading: tuple[int, int, int]) -> list[str]:
 def memory_rows(host: Host) -> list[list[str]]:
     host.start_keeper()
     rows = [memory_row("empty, no engine", memory(host.status()))]
-    with contextlib.closing(Worker(host.home)) as worker:
+    prompt = Prompt(64)
+    with contextlib.closing(Worker(host.home, prompt, to_pool=True)) as worker:
 
-        def add(prompt: Prompt, times: int = 1) -> tuple[int, int, int]:
+        def add(blocks: int, times: int = 1) -> tuple[int, int, int]:
             for _ in range(times):
-                worker.store(prompt, prompt.new_keys())
+                worker.store(prompt, new_keys(blocks))
             worker.rest()
             return memory(worker.status())
 
         rows.append(memory_row("empty, one engine", memory(worker.status())))
-        prompt = Prompt(64)
-        rows.append(memory_row("1 GiB held", add(prompt, GIB // prompt.size)))
+        rows.append(memory_row("1 GiB, just stored", add(len(prompt.keys), GIB // prompt.size)))
+        time.sleep(2 * IDLE_SECONDS)  # What was readied for more stores goes back.
+        rows.append(memory_row("1 GiB held", memory(worker.status())))
         # Spare slots come a segment at a time, so one reading may be a lucky one.
         segment = segment_bytes(worker.status().tiers["ram"].limit_bytes or 0, shards=1)
-        step = Prompt(max(segment // STEPS_THROUGH_A_SEGMENT // BLOCK_BYTES, 1))
+        step = max(segment // STEPS_THROUGH_A_SEGMENT // BLOCK_BYTES, 1)
         readings = [add(step) for _ in range(STEPS_THROUGH_A_SEGMENT)]
         worst = max(readings, key=lambda reading: sum(reading[1:]))
         rows.append(memory_row("worst as the next segment fills", worst))
@@ -90,7 +93,7 @@ def main() -> None:
     print(f"\nMedian (least-most) of {options.rounds} starts. Target: under 1 s.")
     header = ["memory", "copies, MiB", "own RSS, MB", "spare slots, MB", "beyond the copies, MB"]
     measure.print_table(header, *readings)
-    print("\nTarget: under 100 MB beyond the copies.")
+    print("\nTarget: under 100 MB beyond the copies, at rest.")
 
 
 if __name__ == "__main__":
