@@ -17,6 +17,7 @@ from ..rules.keys import salt_digest
 from ..rules.privacy import carries_marker, salt_is_private
 from .adapters import Adapters
 from .guard import verdict_on
+from .inputs import name_rendered_media, unhashed_inputs
 from .setup import SAVE_SPLIT, SPLITS
 
 logger = init_logger("vllm.pendra")
@@ -76,6 +77,7 @@ class Tracked:
 class Requests:
     def __init__(self, config: VllmConfig, home: Home) -> None:
         self.by_id: dict[str, Tracked] = {}
+        self._config = config
         self._shares_media_ids = config.ec_transfer_config is not None
         self._options = config.kv_transfer_config.kv_connector_extra_config  # type: ignore[union-attr]
         self._run = secrets.token_hex(16)
@@ -117,7 +119,9 @@ class Requests:
         # Past our front end, nothing keeps a client's media ids to this run.
         unscoped = verdict is None or self._shares_media_ids
         run = self._run if request.mm_features and unscoped else None
-        if scope := [part for part in (self.epoch, digest, run) if part]:
+        name_rendered_media(request, self._config)
+        inputs = unhashed_inputs(request, self._config)
+        if scope := [part for part in (self.epoch, digest, run, inputs) if part]:
             # Through the salt, so that vLLM's pool can't hand us older blocks to store either.
             request.cache_salt = "/".join([request.cache_salt or "", *scope])
             request.block_hashes.clear()
