@@ -77,6 +77,8 @@ def _disk_writes(text: str) -> str | int | None:
 def _folder(text: str) -> Path | None:
     if not text.isprintable() or text.startswith("$"):
         return None
+    if re.match(r"[^/]*:/", text):
+        return None  # A URL, which would become a local folder named after its scheme.
     if _words(text) in ("off", "none", "no", "false", "0", "auto", "default"):
         return None  # Whoever types these doesn't mean a folder of that name.
     try:
@@ -104,7 +106,9 @@ DEFINITIONS = {
     "disk_writes": Definition(
         "PENDRA_KV_DISK_WRITES", _disk_writes, "auto, unlimited or a size a day (2TB)"
     ),
-    "cache_dir": Definition("PENDRA_KV_CACHE_DIR", _folder, "a folder (/mnt/nvme, ~/fast)"),
+    "cache_dir": Definition(
+        "PENDRA_KV_CACHE_DIR", _folder, "a folder on this host (/mnt/nvme, ~/fast), not a URL"
+    ),
     "ttl": Definition(
         "PENDRA_KV_TTL",
         lambda text: parse_duration(_words(text)) or None,
