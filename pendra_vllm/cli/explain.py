@@ -3,14 +3,23 @@
 import json
 from array import array
 from dataclasses import asdict, dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from ..rules.divergence import MIN_MATCH, common_length
+from .messages import SAVED, Body, late_system_messages, system_text
 from .output import printable
-from .prompts import Body
 from .tokenizers import Tokenizer
 
 SHOWN_TOKENS = 40
+_MOVED = (
+    "With this chat template, vLLM moves each late system message to the top. Send its text in a "
+    "user message, or serve with a --chat-template that takes system messages anywhere."
+)
+_UNSURE = (
+    " That holds if their two `model` names are of one model: an adapter or another model shares "
+    "nothing. Their server's --url, with its --api-key, tells which."
+)
 
 
 @dataclass
@@ -59,8 +68,37 @@ def _field(a: Body, b: Body) -> str | None:
     ):
         if json.dumps(a.get(name)) != json.dumps(b.get(name)):
             return name
+    if SAVED in a and SAVED in b:  # Name the part as the files have it.
+        if system_text(a[SAVED].get("system")) != system_text(b[SAVED].get("system")):
+            return "system"
+        a, b = a[SAVED], b[SAVED]
     pairs = enumerate(zip(a.get("messages", ()), b.get("messages", ()), strict=False))
     return next((f"messages[{n}] ({two['role']})" for n, (one, two) in pairs if one != two), None)
+
+
+def _moved_message(a: Body, b: Body, tokenizer: Tokenizer) -> str | None:
+    """The first late system message that differs, if vLLM moves those to the top."""
+    late = [
+        [(n, system_text(turn["content"])) for n, turn in late_system_messages(saved).items()]
+        for saved in (a.get(SAVED, {}), b.get(SAVED, {}))
+    ]
+    for one, two in zip_longest(*late, fillvalue=(0, "")):
+        if one[1] != two[1] and tokenizer.moves_system_messages:
+            return f"messages[{two[0] or one[0]}] (system)"
+    return None
+
+
+def _is_one_model(one: str | None, two: str | None, cards: dict[str, Body]) -> bool | None:
+    """None if the server doesn't say. A request that names no model gets the server's first."""
+    first = next(iter(cards), "")
+    found = [cards.get(name or first) for name in (one, two)]
+    if not all(found) and not (one and two):
+        return True
+    if not any(found):
+        return None
+    # An adapter's name is in its keys, so two names of one adapter share nothing.
+    roots = [card and not card.get("parent") and card.get("root") for card in found]
+    return found[0] == found[1] or bool(roots[0] and roots[0] == roots[1])
 
 
 def _drops_turns(a: Body, b: Body) -> bool:
@@ -86,10 +124,8 @@ def _advice(found: Explanation, a: Body, b: Body, reordered: bool) -> str:
 
 
 def explain(a: Body, b: Body, tokenizer: Tokenizer) -> Explanation:
-    one, two = (
-        body["prompt"] if isinstance(body.get("prompt"), list) else tokenizer.render(body)
-        for body in (a, b)
-    )
+    a, b = tokenizer.as_served(a), tokenizer.as_served(b)
+    one, two = tokenizer.render(a), tokenizer.render(b)
     parted = _shared(one, two)
     found = Explanation(len(one), len(two), parted, field=_field(a, b))
     stretches = matches_again(one, two, parted)
@@ -104,10 +140,20 @@ def explain(a: Body, b: Body, tokenizer: Tokenizer) -> Explanation:
     found.lost_tokens = sum(length for _, _, length in stretches)
     moved = len(stretches) > 1 and stretches[0][0] - stretches[1][0] >= stretches[1][2]
     found.advice = _advice(found, a, b, moved)
-    for name in ("cache_salt", "model"):
-        if a.get(name) != b.get(name) and (name == "cache_salt" or (name in a and name in b)):
-            found.lost_tokens, found.field = found.lost_tokens + parted, name
-            found.advice = f"Their `{name}` differs, so they share nothing at all."
+    at_top = found.field in ("tools", "system")
+    if found.lost_tokens and not at_top and (late := _moved_message(a, b, tokenizer)):
+        found.field, found.advice = late, _MOVED
+    names = [str(body["model"]) if "model" in body else None for body in (a, b)]
+    one_model = names[0] == names[1] or _is_one_model(names[0], names[1], tokenizer.models)
+    differs = {
+        "cache_salt": a.get("cache_salt") != b.get("cache_salt"),
+        "model": one_model is False,
+    }
+    if name := next((name for name in differs if differs[name]), None):
+        found.lost_tokens, found.field = found.lost_tokens + parted, name
+        found.advice = f"Their `{name}` differs, so they share nothing at all."
+    elif one_model is None:
+        found.advice += _UNSURE
     return found
 
 

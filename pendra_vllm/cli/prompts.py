@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ..rules.units import MIB
+from .messages import Body, from_messages, is_messages_request
 from .output import InputError
 
 MAX_FILE_BYTES = 16 * MIB
-Body = dict[str, Any]
 _OPENS_AS_AN_OBJECT = re.compile(rb"""(\xef\xbb\xbf)?[\s\[]*\{\s*["']""")
 
 
@@ -59,6 +59,8 @@ def _unwrapped(parsed: Any) -> Body:
 
 def _as_request(body: Body, path: Path) -> Body:
     prompt = body.pop("prompt", None)
+    if is_messages_request(body):
+        return from_messages(body)
     if turns := body.pop("messages", None) or body.get("input"):
         turns = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
         if system := body.get("system") or body.get("instructions"):
@@ -74,32 +76,23 @@ def _as_request(body: Body, path: Path) -> Body:
 
 
 def _as_chat(item: Body) -> Iterator[Body]:
-    """The Responses API has tool calls as items, and the Messages API as parts of a message."""
+    """The Responses API has tool calls as items."""
     match item.get("type"):
-        case "function_call" | "tool_use":
-            arguments = item.get("arguments") or json.dumps(item.get("input", {}))
+        case "function_call":
             call = {"id": item.get("call_id") or item["id"], "type": "function"}
-            call["function"] = {"name": item["name"], "arguments": arguments}
+            call["function"] = {"name": item["name"], "arguments": item.get("arguments") or "{}"}
             yield {"role": "assistant", "content": "", "tool_calls": [call]}
-        case "function_call_output" | "tool_result":
-            id, output = item.get("call_id") or item["tool_use_id"], item.get("output")
-            yield {"role": "tool", "tool_call_id": id, "content": output or item.get("content", "")}
-        case "reasoning" | "thinking" | "redacted_thinking":
+        case "function_call_output":
+            yield {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
+        case "reasoning":
             pass
-        case _ if isinstance(item.get("content"), list):
-            apart = ("tool_use", "tool_result", "thinking", "redacted_thinking")
-            if parts := [part for part in item["content"] if part.get("type") not in apart]:
-                yield item | {"role": item["role"], "content": parts}
-            for part in item["content"]:
-                yield from _as_chat(part) if part.get("type") in apart else ()
         case _:
             yield item | {"role": item["role"]}
 
 
 def _as_function(tool: Body) -> Body:
-    """The Responses and Messages APIs leave out chat's wrapper."""
+    """The Responses API leaves out chat's wrapper."""
     if "function" in tool:
         return tool
     function = {name: tool[name] for name in ("name", "description") if name in tool}
-    schema = tool.get("parameters") or tool.get("input_schema") or {}
-    return {"type": "function", "function": function | {"parameters": schema}}
+    return {"type": "function", "function": function | {"parameters": tool.get("parameters") or {}}}

@@ -1,8 +1,10 @@
 """The divergence finder, `explain`, `probe` and `status --watch`, against a real server."""
 
 import json
+import shutil
 import signal
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -13,6 +15,7 @@ from .conftest import API_KEY, NAME
 
 ALARM = "prefix cache: reuse lost to an early divergence"
 LOST = "pendra_kv_divergence_lost_tokens_total"
+NOTHING_SHARED = "Their `model` differs, so they share nothing at all."
 DOCUMENT = " ".join((ROOT / "LICENSE").read_text().split()[:500])
 
 
@@ -86,6 +89,91 @@ def test_explain_agrees_with_the_server_and_with_a_local_tokenizer(server, tmp_p
 )
 def test_explain_names_each_case(server, tmp_path, a, b, said):
     assert said in explain(server, tmp_path, a, b, "--url", server.url)
+
+
+def reminded(*reminders, **fields):
+    """As a coding agent sends it, with a system message after each of its turns."""
+    system = [{"type": "text", "text": f"x-anthropic-billing-header: {len(reminders)}"}]
+    system += [{"type": "text", "text": "You are"}, {"type": "text", "text": " a lawyer."}]
+    messages = [{"role": "user", "content": DOCUMENT}]
+    for text in reminders:
+        parts = [{"type": "text", "text": text}, {"type": "text", "text": " Mind that."}]
+        messages += [{"role": "system", "content": parts}, *turns(0, 3)[1:]]
+    return {"model": "model", "max_tokens": 1, "system": system, "messages": messages} | fields
+
+
+def explained_as_served(server, tmp_path, a, b, *ways):
+    """The one result of each way to render, once the Messages route has borne it out."""
+    found, *others = (json.loads(explain(server, tmp_path, a, b, *way, "--json")) for way in ways)
+    assert others == [found] * len(others)
+    salt = {"cache_salt": f"{len(json.dumps([a, b]))}"}
+    for body, length in ((a, found["tokens_a"]), (b, found["tokens_b"])):
+        usage = server.post("/v1/messages", body | salt).json()["usage"]
+        assert sum(n for name, n in usage.items() if name.endswith("input_tokens")) == length
+    assert usage["cache_read_input_tokens"] == found["position"] // 32 * 32
+    return found
+
+
+def test_explain_renders_late_system_messages_as_the_server_does(server, tmp_path):
+    # Without the key, the render route is closed.
+    ways = [("--url", server.url, "--api-key", API_KEY), ("--url", server.url)]
+    a, b = reminded("It is Monday."), reminded("It is Friday.", "It rains.")
+    found = explained_as_served(server, tmp_path, a, b, *ways)
+    assert (found["field"], found["text_b"]) == ("messages[1] (system)", " Friday")
+    assert found["position"] > 500
+    assert '/v1/messages/render HTTP/1.1" 200' in server.log()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "guard",
+    [
+        "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('no') }}{% endfor %}",
+        "{{ bos_token + '' }}",  # It takes them, but fails the trial that vLLM gives it.
+    ],
+    ids=["refusing", "misjudged"],
+)
+def test_explain_knows_when_vllm_moves_system_messages_to_the_top(host, tmp_path, guard):
+    folder = shutil.copytree(model("llama"), tmp_path / "llama")
+    (template := folder / "chat_template.jinja").write_text(guard + template.read_text())
+    with Server(host, folder, "--no-enable-scale-out") as server:
+        assert server.http.post("/v1/messages/render", json=reminded()).status_code == 403
+        pairs = [[reminded("It is Monday."), reminded("It is Monday.", "It rains.")]]
+        if "raise" in guard:  # Nothing else shows that these aren't chat requests.
+            pairs.append([body | {"system": None} for body in pairs[0]])
+        for pair in pairs:
+            ways = ("--url", server.url), ("--tokenizer", folder)
+            found = explained_as_served(server, tmp_path, *pair, *ways)
+            assert found["position"] < 32 and found["lost_tokens"] > 500
+            assert found["field"] == "messages[4] (system)"
+            assert "vLLM moves each late system message to the top" in found["advice"]
+
+
+def compare_models(server, tmp_path, one, two, *words):
+    a, b = ({"prompt": prompt("named", 100), "model": name} for name in (one, two))
+    found = json.loads(explain(server, tmp_path, a, b, "--url", server.url, "--json", *words))
+    return found["lost_tokens"], found["advice"]
+
+
+def test_explain_knows_that_two_names_of_one_model_share_their_cache(server, tmp_path):
+    server.complete(prompt("named", 100), model=NAME)
+    assert server.complete(prompt("named", 100), model="model").reused == 96
+    compare = partial(compare_models, server, tmp_path, "model")
+    lost, advice = compare(NAME, "--api-key", API_KEY)
+    assert (lost, "`model`" in advice) == (0, False)
+    assert compare("another", "--api-key", API_KEY) == (100, NOTHING_SHARED)
+    assert "if their two `model` names are of one model" in compare(NAME)[1]
+
+
+@pytest.mark.slow
+def test_explain_knows_that_an_adapter_shares_nothing(host, tmp_path):
+    adapters = [f"{name}={model('lora1')}" for name in ("one", "two")]
+    with Server(host, model("llama"), "--enable-lora", "--lora-modules", *adapters) as server:
+        for name in ("model", "one", "two"):
+            assert server.complete(prompt("named", 100), model=name).reused == 0
+        for names in (("model", "one"), (None, "one"), ("one", "two")):
+            assert compare_models(server, tmp_path, *names) == (100, NOTHING_SHARED)
+        assert compare_models(server, tmp_path, None, "model")[0] == 0
 
 
 def check_probes(probes):

@@ -58,6 +58,19 @@ def test_tool_calls_of_each_api_give_the_same_chat(tmp_path):
         assert read(tmp_path, json.dumps(body).encode())["messages"] == chat
 
 
+@pytest.mark.parametrize(
+    "chat",
+    [
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "data:"}]}]},
+        CHAT | {"response_format": {"type": "json_object"}},
+        CHAT | {"tools": [{"type": "function", "function": {"name": "f"}}]},
+    ],
+)
+def test_a_chat_is_not_taken_for_a_messages_request_by_one_field(tmp_path, chat):
+    body = chat | {"thinking": {"type": "enabled"}}
+    assert read(tmp_path, json.dumps(body).encode()) == body
+
+
 @pytest.mark.parametrize("raw", [b"a\x0cb\nc", b"a\x0cb\r\nc\r\n", b"\xef\xbb\xbfa\x0cb\nc\n"])
 def test_text_files_read_alike(tmp_path, raw):
     assert read(tmp_path, raw, "a.txt") == {"prompt": "a\x0cb\nc"}
