@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from rich import box
 from rich.table import Table
 
-from ..rules.privacy import SALT_PREFIX
+from ..rules.markers import SALT_PREFIX
 from .output import console, printable, show_count
 from .remote import Remote, ServerError
 

@@ -14,7 +14,7 @@ from ..keeper.home import Home
 from ..keeper.link import Answer
 from ..keeper.protocol import Found, Reply
 from ..rules.keys import salt_digest
-from ..rules.privacy import carries_marker, salt_is_private
+from ..rules.markers import carries_marker, salt_is_private
 from .adapters import Adapters
 from .guard import verdict_on
 from .inputs import name_rendered_media, unhashed_inputs

@@ -71,6 +71,7 @@ def prepare_engine(args: Any, model: "ModelConfig") -> None:
     from .density import Choice, choose_density
     from .guard import guard_front_end
     from .media import keep_embeddings_out, scope_media_ids
+    from .ray_actors import pass_variables_to_ray
 
     if args.kv_offloading_size is not None:
         raise ValueError(
@@ -111,6 +112,7 @@ def prepare_engine(args: Any, model: "ModelConfig") -> None:
     guard_front_end()
     scope_media_ids()
     keep_embeddings_out()
+    pass_variables_to_ray()
 
 
 def withdraw_unless_prefixes_hold(

@@ -24,6 +24,7 @@ MARKERS = {
 }
 MISPLACED = {"top level", "xargs", "extra_body"}
 NO_EXTRA_FIELDS = {"decisions", "systemone"}
+JSON = {"content-type": "application/json"}
 BEAMS = {"use_beam_search": True, "n": 2}
 
 
@@ -155,12 +156,81 @@ def test_a_marker_holds_however_its_json_is_spelt(server):
     ]
     for number, spell in enumerate(spellings):
         body = json.dumps({"model": "model"} | completion(text(number)) | BEAMS | PARAMS)
-        headers = {"content-type": "application/json"}
-        server.post("/v1/completions", content=spell(body), headers=headers)
+        server.post("/v1/completions", content=spell(body), headers=JSON)
     forged = {"vllm_xargs": {guard.VERDICT: "public"}, "pendra_private": True}
     server.complete(prompt("forged"), **forged)
     server.host.settle()
     assert server.host.files() == files
+
+
+def with_text(body, fields):
+    """For what no dict can hold."""
+    return json.dumps({"model": "model"} | body)[:-1] + f", {fields}}}"
+
+
+def in_batch(words, fields):
+    return chat(words) | {"messages": [[{"role": "user", "content": words} | fields]]}
+
+
+def in_part(words, fields):
+    return chat([words, {"type": "text", "text": "."} | fields])
+
+
+# Each takes the words and a value, and gives a path, a body, and perhaps headers.
+CHAT = "/v1/chat/completions"
+PLACES = {
+    "a batch's message": lambda w, v: (CHAT + "/batch", in_batch(w, {"pendra_private": v})),
+    "a part after a string": lambda w, v: (CHAT, in_part(w, {"pendra_private": v})),
+    "a query, in capitals": lambda w, v: (f"{CHAT}?PENDRA_PRIVATE={json.dumps(v)}", chat(w)),
+    "a query, encoded": lambda w, v: (f"{CHAT}?%70endra_private={json.dumps(v)}", chat(w)),
+    "a header": lambda w, v: (CHAT, chat(w), ("X-Pendra-Private", json.dumps(v))),
+    "JSON text": lambda w, v: (CHAT, chat(w) | {"extra_body": json.dumps({"pendra_private": v})}),
+    "LMCache's": lambda w, v: (CHAT, chat(w) | {"kv_transfer_params": {"lmcache.skip_save": v}}),
+    "OpenAI's": lambda w, v: (
+        "/v1/responses",
+        response(w) | {"prompt_cache_retention": "in-memory" if v else "24h"},
+    ),
+    "a repeated key": lambda w, v: (
+        CHAT,
+        with_text(
+            chat(w) | {"kv_transfer_params": {"pendra_private": v}}, '"kv_transfer_params": null'
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_marker_holds_wherever_it_stands_and_a_false_there_is_public(server, place):
+    for value in (True, False):
+        server.host.settle()
+        files = server.host.files()
+        path, body, *headers = PLACES[place](text((place, value)), value)
+        content = body if isinstance(body, str) else json.dumps({"model": "model"} | body)
+        server.post(path, content=content, headers=JSON | dict(headers))
+        server.host.settle()
+        assert (server.host.files() == files) is value
+
+
+def test_a_render_answer_carries_a_marker_from_the_query_or_another_encoding(server):
+    body = {"model": "model"} | chat("Hi")
+    for query, content in (
+        ("?Pendra-Private=1", json.dumps(body)),
+        ("", json.dumps(body | {"lmcache.skip_save": True}).encode("utf-16")),
+    ):
+        answer = server.post(f"{CHAT}/render{query}", content=content, headers=JSON).json()
+        assert answer["kv_transfer_params"] == PARAMS["kv_transfer_params"]
+
+
+def test_a_deeply_nested_render_body_gets_vllms_own_answer(server):
+    def status(depth, marked):
+        fields = f'"pendra_private": {marked}, "deep": ' + "[" * depth + "]" * depth
+        content = with_text(chat("Hi"), fields)
+        return server.http.post(CHAT + "/render", content=content, headers=JSON).status_code
+
+    depths = [100, *range(900, 1000), 5000]
+    marked = [status(depth, "true") for depth in depths]
+    assert marked == [status(depth, "false") for depth in depths]
+    assert set(marked) == {200, 400}
 
 
 def test_a_plain_false_is_public(server):
