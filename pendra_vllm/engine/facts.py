@@ -1,4 +1,7 @@
-"""Everything but the tokens that changes a block's bytes. When in doubt, it is included."""
+"""Everything but the tokens that changes a block's bytes. When in doubt, it is included.
+
+Add a fact so that it is absent at its default, or every saved copy becomes a miss.
+"""
 
 import dataclasses
 import enum
@@ -6,11 +9,13 @@ import json
 import os
 import re
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import torch
 import vllm
-from vllm.config import ModelConfig, VllmConfig
+from vllm import envs
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -42,6 +47,35 @@ _WHOLE = "attention_config mamba_config engram_config diffusion_config additiona
 _KERNEL_VARIABLE = re.compile(
     r"VLLM_.*(KV_CACHE|LAYOUT|ATTN|ATTENTION|MLA|FP8|FP4|AITER|SSM|MAMBA|INVARIANT)|._SCALE_CONSTANT"
 )
+# These count only away from the default.
+_RARE_KERNEL = "monokernel step5_attention_backend flashinfer_sparse_mla_kernel"
+_RARE_AMD = "enabled disabled_routes"
+_RARE_DRAFT = (
+    "moe_backend max_model_len index_share_for_mtp_iteration "
+    "num_speculative_tokens_per_batch_size prefill_skip_draft_verification"
+)
+VARIABLE_DEFAULTS: dict[str, object] = {
+    "VLLM_CPU_INT4_W4A8": True,
+    "VLLM_DEEPEP_V2_ALLOW_MULTIPLE_REDUCTION": False,
+    "VLLM_DISABLED_KERNELS": [],
+    "VLLM_FLASHINFER_MOE_A2A_LOW_PRECISION_COMBINE": False,
+    "VLLM_FLOAT32_MATMUL_PRECISION": "highest",
+    "VLLM_HUMMING_INPUT_QUANT_CONFIG": None,
+    "VLLM_HUMMING_ONLINE_QUANT_CONFIG": None,
+    "VLLM_HUMMING_USE_F16_ACCUM": False,
+    "VLLM_MEDIA_CONNECTOR": "http",
+    "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "",
+    "VLLM_MOE_USE_DEEP_GEMM": True,
+    "VLLM_ROCM_MUSE_MOE_ONLINE_QUANT": "",
+    "VLLM_ROCM_MUSE_MOE_REDUCE_DTYPE": "fp32",
+    "VLLM_ROCM_QUICK_REDUCE_QUANTIZATION": "NONE",
+    "VLLM_STRICT_QUANT_SCHEME": False,
+    "VLLM_USE_DEEP_GEMM": True,
+    "VLLM_USE_DEEP_GEMM_E8M0": True,
+    "VLLM_USE_FLASHINFER_MOE_INT4": False,
+    "VLLM_VIDEO_LOADER_BACKEND": "opencv",
+    "VLLM_XPU_INC_WNA16_BACKEND": "auto",
+}
 _WHEREABOUTS = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
 _LENGTH_FREE_ROPE = {"default", "linear", "llama3", "yarn"}
 
@@ -65,31 +99,82 @@ def pick(config: object, names: str) -> dict[str, Any] | None:
     return None if config is None else {n: plain(getattr(config, n)) for n in names.split()}
 
 
-def _model_facts(model: ModelConfig) -> dict[str, Any]:
+def _changed(config: Any, names: str) -> dict[str, Any]:
+    """Those of its fields that are away from their defaults."""
+    if config is None:
+        return {}
+    fields = config.__pydantic_fields__
+    return {
+        name: value
+        for name, value in (pick(config, names) or {}).items()
+        if value != plain(fields[name].get_default(call_default_factory=True))
+    }
+
+
+def _present(**facts: Any) -> dict[str, Any]:
+    return {name: fact for name, fact in facts.items() if fact}
+
+
+def _is_untuned_llama4(model: ModelConfig) -> bool:
+    """The model decides this as it loads, in a worker's copy of the config."""
+    if not model.hf_text_config.model_type.startswith("llama4"):
+        return False
+    generation = model.try_get_generation_config() | model.override_generation_config
+    return not generation.get("attn_temperature_tuning", model.max_model_len > 32768)
+
+
+def _runs_its_own_code(model: ModelConfig) -> bool:
+    """In place of Transformers' model or media processor."""
+    offered = model.trust_remote_code and hasattr(model.hf_config, "auto_map")
+    return offered and (model.is_multimodal_model or model.using_transformers_backend())
+
+
+def _model_facts(model: ModelConfig, load: LoadConfig) -> dict[str, Any]:
     resolved = plain([model.hf_config.to_dict(), model.hf_text_config.to_dict()], _WHEREABOUTS)
     # Some kinds of RoPE scale by the longest prompt allowed. Otherwise that may change freely.
     ropes = set(re.findall(r'"rope_type": "(\w+)"', json.dumps(resolved)))
+    scales = model.multimodal_config and model.multimodal_config.mm_encoder_fp8_scale_path
+    loader = load.model_loader_extra_config
     return {
         "config": resolved,
         "options": pick(model, _MODEL),
         "multimodal": pick(model.multimodal_config, _MULTIMODAL),
         "max_model_len": None if ropes <= _LENGTH_FREE_ROPE else model.max_model_len,
-    }
+    } | _present(
+        untuned=_is_untuned_llama4(model),
+        own_code=_runs_its_own_code(model),
+        code_revision=model.code_revision,
+        encoder_scales=scales and Path(scales).read_bytes().hex(),
+        shard_pattern=isinstance(loader, dict) and loader.get("pattern"),  # Which files are read.
+    )
 
 
 def engine_facts(config: VllmConfig, caches: KVCacheConfig) -> dict[str, Any]:
-    draft = config.speculative_config and config.speculative_config.draft_model_config
+    spec, load = config.speculative_config, config.load_config
+    draft, draft_load = spec and spec.draft_model_config, spec and spec.draft_load_config
+    worker = config.parallel_config.worker_cls
     return {
         "vllm": vllm.__version__,
-        "model": _model_facts(config.model_config),
+        "model": _model_facts(config.model_config, load),
         "cache": pick(config.cache_config, _CACHE),
         "parallel": pick(config.parallel_config, _PARALLEL),
         "kernels": pick(config.kernel_config, _KERNEL),
-        "speculation": pick(config.speculative_config, _DRAFT),
-        "draft": _model_facts(draft) if draft else None,
+        "speculation": pick(spec, _DRAFT),
+        "draft": _model_facts(draft, draft_load or load) if draft else None,
         "other": pick(config, _WHOLE),
         "layout": pick(caches, "kv_cache_layout hash_block_size"),
-    }
+    } | _present(
+        rare_kernels=_changed(config.kernel_config, _RARE_KERNEL),
+        amd_kernels=_changed(config.kernel_config.amd_kernels, _RARE_AMD),
+        rare_speculation=_changed(spec, _RARE_DRAFT),
+        worker=not worker.startswith("vllm.") and worker,
+    )
+
+
+def variable_facts() -> dict[str, Any]:
+    values = {name: plain(getattr(envs, name)) for name in VARIABLE_DEFAULTS}
+    changed = {name: value for name, value in values.items() if value != VARIABLE_DEFAULTS[name]}
+    return changed | {k: v for k, v in os.environ.items() if _KERNEL_VARIABLE.match(k)}
 
 
 def shard_facts(config: VllmConfig, caches: KVCacheConfig) -> dict[str, Any]:
@@ -103,5 +188,5 @@ def shard_facts(config: VllmConfig, caches: KVCacheConfig) -> dict[str, Any]:
         ),
         "backends": sorted(b.full_cls_name() for b in get_current_attn_backends(config)),
         "groups": [plain(dict(group.kv_cache_specs)) for group in caches.kv_cache_groups],
-        "variables": {k: v for k, v in os.environ.items() if _KERNEL_VARIABLE.match(k)},
+        "variables": variable_facts(),
     }

@@ -1,5 +1,7 @@
 """What in a request changes its KV, and is missing from vLLM's block hash."""
 
+import re
+
 import numpy as np
 import torch
 from vllm.config import VllmConfig
@@ -8,6 +10,9 @@ from vllm.multimodal.hasher import MultiModalHasher
 from vllm.v1.request import Request
 
 from ..rules.keys import digest_of
+
+# These scale a picture or a video to the room that the context has left.
+_FITS_MEDIA = re.compile(r"NemotronH_.*(VL|Omni)|Dots3Note")
 
 
 def unhashed_inputs(request: Request, config: VllmConfig) -> str | None:
@@ -27,21 +32,24 @@ def unhashed_inputs(request: Request, config: VllmConfig) -> str | None:
 
 
 def name_rendered_media(request: Request, config: VllmConfig) -> None:
-    """Media that come ready processed bear whatever hash the client gave. Adds their content.
+    """Renames the media whose hash doesn't settle how they were processed.
 
     Not through the salt: the encoder's cache goes by these names too.
     """
     media = config.model_config.multimodal_config
-    if media is None or config.ec_transfer_config:  # Other engines must see the same names.
-        return
+    if not request.mm_features or media is None or config.ec_transfer_config:
+        return  # Engines that share an encoder's output must see the same names.
+    fitted = _FITS_MEDIA.match(config.model_config.architecture)
     for item in request.mm_features:
-        if item.skip_mm_cache and item.data is not None:
+        # What comes ready processed bears whatever hash the client gave.
+        given = item.data if item.skip_mm_cache else None
+        if given or fitted:
             item.identifier = MultiModalHasher.hash_kwargs(
                 media.mm_hasher_algorithm,
                 name=item.identifier,
                 modality=item.modality,
                 place=(item.mm_position.length, item.mm_position.is_embed),
-                content={key: field.data for key, field in sorted(item.data.items())},
+                content=given and {key: given[key].data for key in sorted(given)},
             )
             request.block_hashes.clear()
     request.update_block_hashes()
