@@ -63,6 +63,7 @@ bench-parts: models
 	$(BIN)/python -m benchmarks.disk
 	$(BIN)/python -m benchmarks.keeper
 	$(BIN)/python -m benchmarks.index
+	$(BIN)/python -m benchmarks.housekeeping
 	$(BIN)/python -m benchmarks.lookup
 	$(BIN)/python -m benchmarks.divergence
 	$(BIN)/python -m benchmarks.slow_drive

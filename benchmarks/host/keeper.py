@@ -97,7 +97,8 @@ class Surroundings:
 
 def main() -> None:
     home, digest = Home.from_environ(), runfile.xxh3_64_digest
-    server.time = around = Surroundings(home)
+    around = Surroundings(home)
+    readings.steady_time = around.time
     segment.Segment.fault_in, runfile._transfer = around.fault_in, around.transfer
     runfile.xxh3_64_digest = lambda data: digest(b"" if type(data) is memoryview else data)
     readings.read_memory = lambda _: Capacity(4000 * GB, 2000 * GB)

@@ -1,7 +1,7 @@
 """The commands. Each imports what it needs only when it runs, so that all start at once."""
 
-import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,6 +22,7 @@ app = typer.Typer(
 config_app = typer.Typer(help="Show or change the settings.")
 app.add_typer(config_app, name="config")
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask before copies are deleted.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="VLLM_API_KEY", help="The server's API key.")]
 
 
@@ -130,25 +131,20 @@ def clear(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Erase copies from RAM and disk. What is in an engine's own pool stays."""
+    """Erase copies from RAM, disk and the engines' pools. Exits with 1 if any may be left."""
     from ..keeper.protocol import Clear
     from ..rules.keys import salt_digest
-    from ..rules.units import show_size
-    from . import control
+    from . import clear
 
     if "" in (model, salt):
         _fail("--model and --salt take a value. Leave them out to erase everything.", 2)
     names = [model, os.path.realpath(model)] if model else []
     with _reporting_errors():
-        request = Clear(model_names=names, salt=salt_digest(salt) if salt else None)
-        cleared = control.clear(Home.from_environ(), request)
-    if as_json:
-        print(json.dumps({"ram_bytes": cleared.ram_bytes, "disk_bytes": cleared.disk_bytes}))
-    elif cleared.ram_bytes or cleared.disk_bytes:
-        disk = show_size(cleared.disk_bytes, decimal=True)
-        print(f"Erased {show_size(cleared.ram_bytes)} from RAM and {disk} from disk.")
-    else:
-        print("No copies match." if model or salt else "There were no copies.")
+        home = Home.from_environ()
+        request = Clear(None, names, salt_digest(salt) if salt else None, thorough=True)
+        clear.show(home, request, result := clear.clear(home, request), as_json)
+    if result.problems:
+        _fail(f"Copies may be left: {'; '.join(result.problems)}.", 1)
 
 
 @app.command()
@@ -183,23 +179,28 @@ def get_setting(key: str, as_json: Json = False) -> None:
 
 
 @config_app.command("set", context_settings={"ignore_unknown_options": True})
-def set_setting(key: str, value: list[str], as_json: Json = False) -> None:
+def set_setting(key: str, value: list[str], as_json: Json = False, yes: Yes = False) -> None:
     """Write a setting to the file. Running engines obey at once."""
     if options := [word for word in value if word.startswith("--")]:
         _fail(f"No such option: {options[0]}", 2)
-    _change(key, " ".join(value).removeprefix("= "), as_json)  # `set disk_cap = 250 GB` works.
+    _change(key, " ".join(value).removeprefix("= "), as_json, yes)  # `set ttl = 8 s` works.
 
 
 @config_app.command("unset")
-def unset_setting(key: str, as_json: Json = False) -> None:
+def unset_setting(key: str, as_json: Json = False, yes: Yes = False) -> None:
     """Take a setting out of the file."""
-    _change(key, None, as_json)
+    _change(key, None, as_json, yes)
 
 
-def _change(key: str, text: str | None, as_json: bool) -> None:
+def _change(key: str, text: str | None, as_json: bool, yes: bool) -> None:
     from . import config
+
+    def confirm(loss: str) -> None:
+        typer.echo(printable(loss), err=as_json)
+        if sys.stdin.isatty() and not yes:
+            typer.confirm("Go on?", abort=True, err=True)
 
     with _reporting_errors():
         home = Home.from_environ()
-        message = config.change(home, key, text)
+        message = config.change(home, key, text, confirm)
         config.show(home, as_json) if as_json else print(printable(message))

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 
 from rich import box
@@ -16,36 +16,10 @@ from ..rules import settings as rules
 from ..rules.settings import DEFINITIONS, Settings, SettingsError, Share
 from ..rules.units import show_duration, show_exact_size, show_size
 from . import control
+from .clear import erase_folders, known_folders
+from .effect import InEffect, has_moved, in_effect, limits, memory
+from .losses import what_it_deletes
 from .output import console, printable
-
-ENGINE_KEYS = ("mode", "ownership", "private", "density")
-
-
-@dataclass
-class InEffect:
-    home: Home
-    settings: Settings
-    holders: dict[str, str]  # For each key that a variable holds: in whose environment.
-    status: p.Status | None
-
-
-def in_effect(home: Home) -> InEffect:
-    """This shell's variables count, and so do those that the running keeper goes by."""
-    status, variables = control.fetch_status(home), own_variables()
-    places = dict.fromkeys(variables, "this shell")
-    if status is not None:
-        running = dict(status.host_variables) if status.engines or not status.self_started else {}
-        for key in ENGINE_KEYS:
-            name = DEFINITIONS[key].variable
-            values = {engine.variables.get(name) for engine in status.engines}
-            if status.self_started:
-                running.pop(name, None)
-            if len(values) == 1 and (value := values.pop()):  # Every engine has it.
-                running.setdefault(name, value)
-        variables |= running
-        places |= dict.fromkeys(running, "the running engine or keeper")
-    holders = {key: places[d.variable] for key, d in DEFINITIONS.items() if d.variable in places}
-    return InEffect(home, home.settings(variables), holders, status)
 
 
 def show_value(key: str, value: object) -> str:
@@ -64,19 +38,17 @@ def show_value(key: str, value: object) -> str:
 
 def chosen_sizes(effect: InEffect) -> dict[str, tuple[int | None, str]]:
     """For each size: its bytes, and those in words."""
-    settings = effect.settings
-    total = host.read_memory(host.memory_cgroups()).total
-    drive = host.read_drive(effect.home.cache_dir(settings))
-    held = 0
-    if (status := effect.status) is not None:  # The keeper may be in another cgroup.
-        total, held = status.memory_bytes, status.tiers["disk"].held_bytes or 0
-    ram = budgets.ram_share(settings, total)
-    disk = budgets.disk_budget(settings, drive, held)
-    daily = budgets.daily_writes(settings, drive)
+    settings, (total, spare) = effect.settings, memory(effect)
+    (ram, disk), share = limits(effect, settings), budgets.ram_share(settings, total)
+    words = f"{show_size(ram)} of {show_size(total)}"
+    if ram < share:
+        why = "memory is short" if spare < share else "the cache folder is in RAM"
+        words += f", not {show_size(share)}, since {why}"
+    daily = budgets.daily_writes(settings, host.read_drive(effect.home.cache_dir(settings)))
     writes = None if settings.disk_writes == "unlimited" else int(daily)
     cap = disk.problem or f"{show_size(disk.limit, decimal=True)} ({disk.label})"
     return {
-        "ram": (ram, f"{show_size(ram)} of {show_size(total)}"),
+        "ram": (ram, words),
         "disk_cap": (disk.limit, cap),
         "disk_writes": (writes, f"{show_size(writes, decimal=True)} a day" if writes else ""),
     }
@@ -118,41 +90,39 @@ def get(home: Home, name: str, as_json: bool) -> None:
     print(json.dumps(row, indent=2) if as_json else row["value"])
 
 
-def _readable_settings(home: Home) -> Settings | None:
+def _readable_effect(home: Home) -> InEffect | None:
     try:
-        return home.settings({})
+        home.read_file()
     except SettingsError:
         return None  # This change may be what mends the file.
+    return in_effect(home)
 
 
-def change(home: Home, name: str, text: str | None) -> str:
-    """None unsets it. Returns what to tell the user."""
+def change(home: Home, name: str, text: str | None, confirm: Callable[[str], None]) -> str:
+    """None unsets it. `confirm` hears what it deletes, and may raise. Returns what to tell."""
     key = rules.key_named(name) if text is not None else _key_to_unset(home, name)
-    before = _readable_settings(home)
+    effect = _readable_effect(home)
     if text is not None:
-        text = _checked_text(home, key, text, file_is_readable=before is not None)
-    home.write_setting(key, text)
+        text = _checked_text(key, text, effect)
+    if effect and (loss := what_it_deletes(effect, effect.changed(key, text))):
+        confirm(loss)
+    home.write_setting(key, text, effect.file if effect else {})
     try:
         after = home.settings({})
     except SettingsError as error:
         raise SettingsError(f"Saved, but not in effect until this is mended: {error}") from error
     if not control.reload(home):
-        _leave_folder(home, before, after)
+        _leave_folders(home, rules.resolve({}, effect.file) if effect else None, after)
     if key not in DEFINITIONS:
         return f"{key} is no longer in the settings file."
-    now = in_effect(home).settings
-    message = f"{key} = {show_value(key, getattr(now, key))}."
-    if key == "density":
-        return f"{message} It applies from each engine's next start."
-    if before is not None and _has_moved(home, before, after):
-        return f"{message} The copies in {home.cache_dir(before)} are erased."
-    return message
+    message = f"{key} = {show_value(key, getattr(in_effect(home).settings, key))}."
+    return f"{message} It applies from each engine's next start." if key == "density" else message
 
 
-def _checked_text(home: Home, key: str, text: str, file_is_readable: bool) -> str:
+def _checked_text(key: str, text: str, effect: InEffect | None) -> str:
     value, variable = rules.parse_value(key, text), DEFINITIONS[key].variable
     own = {key: "this shell"} if variable in own_variables() else {}
-    if holder := (in_effect(home).holders if file_is_readable else own).get(key):
+    if holder := (effect.holders if effect else own).get(key):
         raise SettingsError(
             f"{key} is held by {variable} in the environment of {holder}, which beats the "
             "settings file. Change or unset that variable instead."
@@ -167,18 +137,16 @@ def _checked_text(home: Home, key: str, text: str, file_is_readable: bool) -> st
     return text
 
 
-def _has_moved(home: Home, before: Settings, after: Settings) -> bool:
-    return os.path.realpath(home.cache_dir(before)) != os.path.realpath(home.cache_dir(after))
-
-
-def _leave_folder(home: Home, before: Settings | None, after: Settings) -> None:
+def _leave_folders(home: Home, before: Settings | None, after: Settings) -> None:
     """What a keeper would do, had one been running."""
-    here = home.settings(own_variables())
+    here, folders = home.settings(own_variables()), []
     used_disk = before is None or before.mode == "memory+nvme"
     if used_disk and "memory+nvme" not in (after.mode, here.mode):
-        control.erase_folder(home.cache_dir(here), p.Clear())
-    if before is not None and _has_moved(home, before, after):
-        control.erase_folder(home.cache_dir(before), p.Clear())
+        folders += known_folders(home)
+    if before is not None and has_moved(home, before, after):
+        folders.append(home.cache_dir(before))
+    if problems := erase_folders(folders, p.Clear()).problems:
+        raise OSError(f"The setting is saved, but copies are left: {'; '.join(problems)}.")
 
 
 def _key_to_unset(home: Home, name: str) -> str:

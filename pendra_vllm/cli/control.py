@@ -3,65 +3,63 @@
 import contextlib
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from ..keeper import protocol as p
-from ..keeper.home import NO_KEEPER, Home, own_variables
-from ..keeper.link import KeeperError, Link, call_keeper
+from ..keeper.home import NO_KEEPER, Home
+from ..keeper.link import KeeperError, Link, OtherProtocol, call_keeper
 from ..keeper.service import STOP_SECONDS
-from ..tiers.context import Lane, T, Tally
-from ..tiers.disk import DiskTier
-from ..tiers.folder import SUBFOLDER, Folder
+
+MENDING_SECONDS = 2.0  # A keeper makes a deleted socket again well within this.
+T = TypeVar("T")
 
 
-def _call(home: Home, message: p.Request, expected: type[p.M], timeout: float = 5) -> p.M | None:
+def _connect(home: Home, attempt: Callable[[], T]) -> T | None:
     """None if no keeper is running."""
-    try:
-        return call_keeper(home, message, expected, timeout)
-    except NO_KEEPER:
-        return None
+    deadline = time.monotonic() + MENDING_SECONDS
+    while True:
+        with contextlib.suppress(*NO_KEEPER):
+            return attempt()
+        if not home.has_keeper():
+            return None
+        if time.monotonic() > deadline:
+            raise KeeperError(f"a keeper is running, but has no socket. See {home.log_file}")
+        time.sleep(0.05)
+
+
+def call(home: Home, message: p.Request, expected: type[p.M], timeout: float = 5) -> p.M | None:
+    """None if no keeper is running."""
+    return _connect(home, lambda: call_keeper(home, message, expected, timeout))
 
 
 def fetch_status(home: Home) -> p.Status | None:
-    return _call(home, p.GetStatus(), p.Status)
+    return call(home, p.GetStatus(), p.Status)
 
 
 def reload(home: Home) -> bool:
     """Whether a keeper has taken the new settings."""
-    return _call(home, p.Reload(), p.Done) is not None
-
-
-def clear(home: Home, request: p.Clear) -> p.Cleared:
-    cleared = _call(home, request, p.Cleared, timeout=600) or p.Cleared(0, 0)
-    folder, status = home.cache_dir(home.settings(own_variables())), fetch_status(home)
-    if status is None or Path(status.cache_dir) != folder:
-        cleared.disk_bytes += erase_folder(folder, request)
-    return cleared
-
-
-class _InlineJobs:
-    def run(self, lane: Lane, work: Callable[[], T], then: Callable[[T | OSError], Any]) -> None:
-        then(work())
-
-
-def erase_folder(cache_dir: Path, request: p.Clear) -> int:
-    """For when no keeper holds the folder. Returns the bytes erased."""
-    if not (cache_dir / SUBFOLDER).is_dir():
-        return 0
-    with contextlib.closing(Folder(cache_dir)) as folder:
-        disk = DiskTier(folder, time.time, _InlineJobs(), Tally())
-        disk.erase(lambda run: request.matches(run.header.layout, run.header.salt), "cleared")
-        return disk.erased_bytes
+    try:
+        return call(home, p.Reload(), p.Done) is not None
+    except OtherProtocol:  # It follows the file by itself.
+        return True
 
 
 def stop(home: Home) -> str:
-    try:
-        link = Link(home)  # With no greeting, so that it works on any version's keeper.
-    except NO_KEEPER:
+    engines: list[p.EngineStatus] = []
+    with contextlib.suppress(OSError):
+        engines = status.engines if (status := fetch_status(home)) else []
+    running = {str(engine.pid) for engine in engines} | set(home.running_engines().values())
+    # With no greeting, so that it works on any version's keeper.
+    if (link := _connect(home, lambda: Link(home))) is None:
         return "No keeper is running."
     with contextlib.closing(link):
         link.ask(p.Stop())
         if not link.lost.wait(STOP_SECONDS + 5):
             raise KeeperError(f"the keeper doesn't stop. See {home.log_file}")
-    return "The keeper has finished its writes and stopped."
+    message = "The keeper has finished its writes and stopped."
+    if not running:
+        return message
+    return (
+        f"{message} Engines are still attached (pid {', '.join(sorted(running))}). They start "
+        "another keeper, or with keeper = external serve uncached until you do."
+    )

@@ -18,8 +18,10 @@ from ..keeper.home import Home
 from ..rules import budgets
 from ..rules.settings import SettingsError
 from ..rules.units import show_size
-from .config import InEffect, chosen_sizes, in_effect, show_value
+from .config import chosen_sizes, show_value
+from .control import fetch_status
 from .doctor_folder import check_folder
+from .effect import InEffect, in_effect
 from .finding import Finding
 from .output import console, printable
 
@@ -92,17 +94,18 @@ def _check_keeper(effect: InEffect) -> Iterator[Finding]:
 
 def _check_memory(effect: InEffect) -> Iterator[Finding]:
     settings, memory = effect.settings, host.read_memory(host.memory_cgroups())
+    if (status := effect.status) is not None:  # The keeper may be in another cgroup.
+        memory = budgets.Capacity(status.memory_bytes, status.memory_free_bytes)
     machine = psutil.virtual_memory().total
     limited = f"a cgroup allows {show_size(memory.total)} of " if memory.total < machine else ""
     yield Finding("memory", "ok", f"{limited}{show_size(machine)}; {show_size(memory.free)} free")
 
-    share, words = chosen_sizes(effect)["ram"]
-    held = effect.status.ram_mapped_bytes if effect.status else 0
-    spare = max(memory.free + held - budgets.ram_margin(memory.total), 0)
+    limit, words = chosen_sizes(effect)["ram"]
+    share = budgets.ram_share(settings, memory.total)
     text = f"ram = {show_value('ram', settings.ram)}: {words}"
-    if share and spare < share:
-        fix = "Free some memory, or raise the container's memory limit."
-        yield Finding("RAM share", "warn", f"{text}, but only {show_size(spare)} is spare", fix)
+    if (limit or 0) < share:
+        fix = "Free some memory, raise the container's limit, and keep cache_dir off tmpfs."
+        yield Finding("RAM share", "warn", text, fix)
     else:
         yield Finding("RAM share", "ok", text)
 
@@ -129,6 +132,7 @@ def _check_memory(effect: InEffect) -> Iterator[Finding]:
 
 def examine(home: Home, quick: bool) -> Iterator[Finding]:
     try:
+        fetch_status(home)  # Which says so if the keeper speaks another protocol.
         effect = in_effect(home)
     except SettingsError as error:
         yield Finding("settings", "fail", str(error), "Correct it; no engine starts until then.")

@@ -8,15 +8,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
 from ..keeper import host
 from ..rules.units import MIB, show_size
 from ..tiers.folder import SUBFOLDER
-from .config import InEffect, chosen_sizes
+from .config import chosen_sizes
+from .effect import InEffect
 from .finding import Finding
 
-_IN_MEMORY = {"tmpfs", "ramfs"}
 _NETWORK = ("nfs", "cifs", "smb", "ceph", "lustre", "gpfs", "beegfs", "gluster", "9p", "fuse")
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/var/run/secrets/kubernetes.io")
 _MOVE = "Point cache_dir at a local NVMe drive: pendra-vllm config set cache_dir FOLDER"
@@ -24,17 +22,9 @@ PROBE_READS, PROBE_READ_BYTES = 16, 8 * MIB
 SLOW_BYTES_PER_SECOND = 500 * 10**6
 
 
-def mount_of(folder: Path) -> tuple[str, str]:
-    """Its mount point and file system. Of two mounts on one point, the later shows."""
-    real = folder.resolve()
-    above = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
-    nearest = max(reversed(above), key=lambda m: len(m.mountpoint), default=None)
-    return (nearest.mountpoint, nearest.fstype) if nearest else ("/", "unknown")
-
-
 def judge_drive(point: str, kind: str, in_container: bool) -> Finding:
-    if kind in _IN_MEMORY:
-        return Finding("drive", "warn", f"{point} is {kind}: RAM, outside the RAM budget", _MOVE)
+    if host.is_in_memory(kind):
+        return Finding("drive", "warn", f"{point} is {kind}, so its files take RAM", _MOVE)
     if kind == "overlay" or (in_container and point == "/"):
         text = "the container's own layer, so copies go when the container does"
         return Finding(
@@ -77,7 +67,7 @@ def check_folder(effect: InEffect) -> Iterator[Finding]:
         yield Finding("cache folder", "warn", f"others may enter {store}", f"chmod 700 {store}")
     else:
         yield Finding("cache folder", "ok", str(folder))
-    yield judge_drive(*mount_of(existing), any(map(os.path.exists, _CONTAINER_MARKS)))
+    yield judge_drive(*host.mount_of(existing), any(map(os.path.exists, _CONTAINER_MARKS)))
 
     cap, words = chosen_sizes(effect)["disk_cap"]
     if not cap:
@@ -86,6 +76,8 @@ def check_folder(effect: InEffect) -> Iterator[Finding]:
         )
         return
     yield Finding("disk cap", "ok", words)
+    if host.is_in_memory(host.mount_of(existing)[1]):  # The probe would take memory.
+        return
     try:
         speed = measure_reads(existing)
     except OSError as error:

@@ -1,7 +1,10 @@
 """`pendra-vllm status`: the breakdown by tier."""
 
+import contextlib
 import json
+import os
 import time
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -12,8 +15,10 @@ from rich.table import Table
 from ..keeper import protocol as p
 from ..keeper.home import Home, own_variables
 from ..keeper.link import KeeperError
+from ..rules.units import show_size
 from ..tiers.folder import SUBFOLDER
 from . import breakdown
+from .clear import known_folders
 from .control import fetch_status
 from .output import console, printable
 
@@ -26,6 +31,8 @@ class NoKeeper(msgspec.Struct):
     mode: str
     cache_dir: str
     tiers: dict[str, p.TierStatus]
+    unreadable_files: int
+    other_folders: dict[str, int]
     engines: list[p.EngineStatus] = []
     keeper_pid: None = None
     pending_writes: None = None
@@ -34,12 +41,28 @@ class NoKeeper(msgspec.Struct):
     divergence_lost_tokens: None = None
 
 
+def saved_files(folder: Path) -> tuple[list[os.stat_result], int]:
+    """Under a cache folder, and how many files or folders there can't be read."""
+    found, errors = [], list[OSError]()
+    for at, _, names in os.walk(folder / SUBFOLDER, onerror=errors.append):
+        for path in (Path(at, name) for name in names if name.endswith(".kv")):
+            with contextlib.suppress(OSError):
+                found.append(path.stat())
+            errors += [] if os.access(path, os.R_OK) else [PermissionError()]
+    return found, sum(not isinstance(e, FileNotFoundError | NotADirectoryError) for e in errors)
+
+
 def without_keeper(home: Home) -> NoKeeper:
     settings = home.settings(own_variables())
     folder = home.cache_dir(settings)
     tiers = {tier: p.TierStatus() for tier in breakdown.NAMES}
-    tiers["disk"].held_bytes = sum(f.stat().st_size for f in folder.glob(f"{SUBFOLDER}/*/*/*.kv"))
-    return NoKeeper(settings.mode, str(folder), tiers)
+    files, unreadable = saved_files(folder)
+    tiers["disk"].held_bytes = sum(file.st_size for file in files)
+    tiers["disk"].problem = f"Cache files can't be read ({unreadable:,})" if unreadable else None
+    others = (path for path in known_folders(home) if str(path) != os.path.realpath(folder))
+    sizes = {str(path): sum(file.st_size for file in saved_files(path)[0]) for path in others}
+    held = {path: size for path, size in sizes.items() if size}
+    return NoKeeper(settings.mode, str(folder), tiers, unreadable, held)
 
 
 def _as_json(status: p.Status | NoKeeper) -> dict[str, Any]:
@@ -62,6 +85,8 @@ def _print(status: p.Status | NoKeeper, out: Console) -> None:
         notes += [f"{name}: {tier.problem}."] if tier.problem else []
     out.print(table)
     notes.append(f"Cache folder: {status.cache_dir}")
+    for folder, size in status.other_folders.items():
+        notes.append(f"An earlier one still holds {show_size(size, decimal=True)}: {folder}")
     if status.pending_writes:
         notes.append(f"{status.pending_writes:,} blocks are waiting to be written.")
     if lost := status.divergence_lost_tokens:

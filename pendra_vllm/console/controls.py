@@ -1,12 +1,10 @@
-"""The settings that the page offers: their notices, and what a change would delete."""
+"""The settings that the page offers, with their notices."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..cli import config
-from ..cli.config import InEffect
-from ..rules import settings as rules
-from ..rules.settings import DEFINITIONS, MODES
-from ..rules.units import show_size
+from ..cli.effect import InEffect
+from ..rules.settings import DEFINITIONS
 
 LABELS = {"mode": "KV cache", "ram": "RAM cache", "disk_cap": "Disk cap", "density": "Density"}
 _CHOICES = {
@@ -61,22 +59,3 @@ def controls(effect: InEffect) -> list[Control]:
         choices = _CHOICES.get(key)
         found.append(Control(key, label, value, choices, _HELP[key], comes_to, locked_by, notices))
     return found
-
-
-def what_it_deletes(effect: InEffect, key: str, text: str, ram: int, disk: int) -> str | None:
-    """In words, given what the two tiers hold."""
-    after = replace(effect.settings, **{key: rules.parse_value(key, text)})
-    if key == "mode":
-        if MODES.index(after.mode) >= MODES.index(effect.settings.mode):
-            return None
-        # Asked even of empty tiers, since they may fill before the answer comes.
-        doomed = [f"on disk ({show_size(disk, decimal=True)})"] * (effect.settings.mode != "memory")
-        doomed += [f"in RAM ({show_size(ram)})"] * (after.mode == "off")
-        return f"This deletes every copy {' and '.join(doomed)}."
-    if key == "density":
-        return None
-    limit, _ = config.chosen_sizes(replace(effect, settings=after))[key]
-    if (excess := (ram if key == "ram" else disk) - (limit or 0)) <= 0:
-        return None
-    size = show_size(excess, decimal=key != "ram")
-    return f"This deletes about {size} of copies {'in RAM' if key == 'ram' else 'on disk'}."

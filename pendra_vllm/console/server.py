@@ -14,12 +14,13 @@ from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 
 from ..cli import breakdown, config
+from ..cli.effect import InEffect, in_effect
 from ..cli.output import printable, show_count
 from ..cli.status import NoKeeper, without_keeper
 from ..keeper.home import Home
 from ..keeper.protocol import Status
 from ..rules.settings import SettingsError
-from .controls import controls, what_it_deletes
+from .controls import controls
 from .meters import meters
 
 MAX_BODY_BYTES = 8192
@@ -41,8 +42,8 @@ class Change(BaseModel):
     confirmed: bool = False
 
 
-def _read(home: Home) -> tuple[config.InEffect, Status | NoKeeper]:
-    effect = config.in_effect(home)
+def _read(home: Home) -> tuple[InEffect, Status | NoKeeper]:
+    effect = in_effect(home)
     return effect, effect.status or without_keeper(home)
 
 
@@ -87,13 +88,12 @@ def build_app(home: Home, token: str) -> FastAPI:
 
     @app.post("/settings", dependencies=[Depends(check_token)])
     def change(change: Change) -> dict[str, str]:
-        try:
-            effect, status = _read(home)
-            ram, disk = (status.tiers[tier].held_bytes or 0 for tier in ("ram", "disk"))
-            asks = not change.confirmed and change.key not in effect.holders
-            if asks and (loss := what_it_deletes(effect, change.key, change.value, ram, disk)):
+        def confirm(loss: str) -> None:
+            if not change.confirmed:
                 raise HTTPException(409, loss)
-            return {"detail": config.change(home, change.key, change.value)}
+
+        try:
+            return {"detail": config.change(home, change.key, change.value, confirm)}
         except (OSError, SettingsError) as error:
             raise HTTPException(400, printable(str(error))) from error
 

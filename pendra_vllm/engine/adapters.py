@@ -1,6 +1,7 @@
 """What each loaded LoRA adapter holds. vLLM hashes only its name and path."""
 
 import secrets
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,11 +9,11 @@ from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
 
-from ..keeper.home import Home
 from ..rules.keys import digest_of
-from .digests import Stamp, digest_files
+from .digests import Stamp, digest_files, in_background
 from .facts import pick
 
+LOOK_SECONDS = 0.1  # All that the scheduler waits for an adapter's drive.
 _OPTIONS = (
     "lora_dtype target_modules enable_embedding_modules enable_tower_connector_lora "
     "enable_mixed_moe_lora_format enable_moe_shared_loras"
@@ -26,6 +27,7 @@ class Adapter:
     files: list[Stamp]
     digest: str
     identified: bool
+    look: threading.Thread | None = None
 
 
 def _unique() -> str:
@@ -40,9 +42,8 @@ def _stamps(folder: Path) -> list[Stamp]:
 
 
 class Adapters:
-    def __init__(self, config: VllmConfig, home: Home) -> None:
+    def __init__(self, config: VllmConfig) -> None:
         self._options = pick(config.lora_config, _OPTIONS)
-        self._home = home
         self._by_id: dict[int, Adapter] = {}
         self.distrusted: set[str] = set()  # The pool may hold mixed blocks under these digests.
 
@@ -59,7 +60,7 @@ class Adapters:
         if known is not None and known.identified and known.files == files:
             return
         try:
-            content = digest_files(files, self._home) if files else None
+            content = digest_files(files, None) if files else None
         except OSError:
             content = None
         facts = {"files": content, "options": self._options, "3d": request.is_3d_lora_weight}
@@ -75,10 +76,18 @@ class Adapters:
         if adapter := self._by_id.get(request.lora_int_id):
             adapter.digest, adapter.identified = _unique(), False
 
-    def for_request(self, request: LoRARequest) -> Adapter:
+    def for_request(self, request: LoRARequest) -> Adapter | None:
+        """None while its drive doesn't answer."""
         self.loading(request)
-        adapter = self._by_id[request.lora_int_id]
-        if (files := _stamps(adapter.folder)) != adapter.files:
+        adapter, found = self._by_id[request.lora_int_id], list[list[Stamp]]()
+        if adapter.look is None or not adapter.look.is_alive():
+            folder = adapter.folder
+            if look := in_background(lambda: found.append(_stamps(folder))):
+                adapter.look = look
+                look.join(LOOK_SECONDS)
+        if not found:
+            return None
+        if (files := found[0]) != adapter.files:
             # A worker holds the old content until it happens to evict and reload it.
             adapter = Adapter(adapter.path, adapter.folder, files, _unique(), identified=False)
             self._by_id[request.lora_int_id] = adapter

@@ -5,7 +5,7 @@ The scheduler's thread owns it. It knows no request, so any block of the pool ca
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
 import msgspec
@@ -107,9 +107,16 @@ class Batches:
         if self._sent[id].reports == self._ranks:
             self._end(self._sent.pop(id))
 
-    def drop_unsent(self) -> None:
-        batch, self._open = self._open, _Batch()
-        self._end(batch)
+    def drop_unsent(self, chains: Container[int] | None = None) -> None:
+        """Of these requests, or of all."""
+        batch, self._open, dropped, start = self._open, _Batch(), _Batch(), 0
+        for offer in batch.offers:
+            own = slice(start, start := start + len(offer.span.keys))
+            if chains is None or offer.span.chain in chains:
+                dropped.offers.append(offer)
+            else:
+                self.add(offer, batch.groups[own], batch.ids[own])
+        self._end(dropped)
 
     def when_idle(self, callback: Callable[[], None]) -> None:
         self._on_idle.append(callback)

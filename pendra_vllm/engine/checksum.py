@@ -1,4 +1,4 @@
-"""A checksum of loaded weights, taken on their own device. Saved copies are found by it.
+"""Checksums of loaded weights, taken on their own device. For the model's thread.
 
 Each 64-bit word is scrambled under keys for its row and its column of a chunk, and only the sums
 of the rows and the columns go to the host. An edit shows unless it cancels in all of these, which
@@ -6,11 +6,15 @@ takes four words and three coincidences of about 64 bits. It is no defence again
 """
 
 import hashlib
+import itertools
 import re
+import types
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+import xxhash
 from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 from vllm.model_executor.model_loader.weight_checksum import _tensors as inner_tensors
 
@@ -20,43 +24,78 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SCRATCH = re.compile(r"cache|buf|workspace|scratch|lora|topk|dummy", re.I)
 # Kernels' own formats keep weights and scales in plain objects, this far below a layer.
 _HOLDER, _DEPTH = re.compile(r"quant_method|weight|scale|precision"), 5
+# Models also keep activations in tensors that aren't in a state dict. These never hold any.
+_CONSTANT = re.compile(rf"{_HOLDER.pattern}|bias|cos_sin|freq|^W_")
+_BATCH_WORDS = 2**20  # Of sums, between two waits for the device.
+_serials: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_next_serial = itertools.count()
 
 
 def checksum(models: Iterable[torch.nn.Module]) -> str:
-    """Of all that this process holds of them, which must be awake. Raises if it can't be sure."""
+    """The same in any process, since saved copies are found by it. Raises if it can't be sure."""
     digest, summer = hashlib.sha256(), _Summer()
+    for prefix, layer in _layers(models):
+        state, others = _attributes(layer)
+        others = {name: value for name, value in others.items() if not _SCRATCH.search(name)}
+        if not _add(digest, summer, prefix, layer, state | others):
+            raise OSError(f"the weights of {prefix} are out of sight")
+    return hashlib.sha256(digest.digest() + summer.digest()).hexdigest()[:32]
+
+
+def fingerprint(models: Iterable[torch.nn.Module]) -> str:
+    """Changes with their weights, constants, layers and hooks, but not as they run."""
+    digest, summer = hashlib.sha256(), _Summer(hashes_on_cpu=True)
+    for prefix, layer in _layers(models):
+        state, others = _attributes(layer)
+        constants = {name: value for name, value in others.items() if _CONSTANT.search(name)}
+        floats = {name: value for name, value in others.items() if isinstance(value, float)}
+        code = [others["forward"]] if "forward" in others else []
+        if not _add(digest, summer, prefix, layer, state | constants):
+            # A CPU kernel's packed weights live in a function, which is made anew when they load.
+            if not (packed := [x for x in others.values() if isinstance(x, types.FunctionType)]):
+                raise OSError(f"the weights of {prefix} are out of sight")
+            code += packed
+        serials = [_serials.setdefault(each, next(_next_serial)) for each in code]
+        hooks = [*layer._forward_pre_hooks, *layer._forward_hooks]
+        digest.update(repr([type(layer), floats, serials, hooks]).encode())
+    return hashlib.sha256(digest.digest() + summer.digest()).hexdigest()[:32]
+
+
+def _layers(models: Iterable[torch.nn.Module]) -> Iterator[tuple[str, torch.nn.Module]]:
     for number, model in enumerate(models):
         for prefix, layer in model.named_modules():
-            seen = 0
-            for name, value in _values(layer):
-                digest.update(f"\n{number} {prefix} {name} ".encode())
-                if isinstance(value, float):
-                    digest.update(value.hex().encode())
-                    continue
-                digest.update(f"{value.dtype} {list(value.shape)}".encode())
-                for piece in _pieces(value.detach().view(_INTEGERS[value.element_size()])):
-                    digest.update(summer.sums(piece))
-                seen += value.nbytes
-            # No format takes under two bits a weight. Some kernels keep them where we can't look.
-            built = info.restore_metadata[0] if (info := LAYERWISE_INFO.get(layer)) else {}
-            if seen * 4 < sum(weight.numel() for weight in built.values() if weight.dim() > 1):
-                raise OSError(f"the weights of {prefix} are out of sight")
-    return digest.hexdigest()[:32]
+            yield f"{number} {prefix}", layer
 
 
-def _values(layer: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor | float]]:
+def _attributes(layer: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of its state dict, and the others."""
     state = layer._parameters | {
         name: buffer
         for name, buffer in layer._buffers.items()
         if name not in layer._non_persistent_buffers_set
     }
-    others = {
-        name: value
-        for name, value in (vars(layer) | layer._buffers).items()
-        if name not in (*state, "_parameters") and not _SCRATCH.search(name)
-    }
-    for name, value in sorted((state | others).items()):
-        yield from _inside(name, value, _DEPTH)
+    everything = vars(layer) | layer._buffers
+    return state, {k: v for k, v in everything.items() if k not in state and k != "_parameters"}
+
+
+def _add(
+    digest: Any, summer: "_Summer", prefix: str, layer: torch.nn.Module, values: dict[str, Any]
+) -> bool:
+    """Returns whether these can be all of the layer's weights."""
+    seen = 0
+    for attribute in sorted(values):
+        for name, value in _inside(attribute, values[attribute], _DEPTH):
+            digest.update(f"\n{prefix} {name} ".encode())
+            if isinstance(value, float):
+                digest.update(value.hex().encode())
+                continue
+            digest.update(f"{value.dtype} {list(value.shape)}".encode())
+            for piece in _pieces(value.detach().view(_INTEGERS[value.element_size()])):
+                summer.add(piece)
+            seen += value.nbytes
+    # No format takes under two bits a weight. Some kernels keep them where we can't look.
+    built = info.restore_metadata[0] if (info := LAYERWISE_INFO.get(layer)) else {}
+    return seen * 4 >= sum(weight.numel() for weight in built.values() if weight.dim() > 1)
 
 
 def _inside(path: str, value: Any, depth: int) -> Iterator[tuple[str, torch.Tensor | float]]:
@@ -86,10 +125,30 @@ def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 class _Summer:
-    def __init__(self) -> None:
+    def __init__(self, hashes_on_cpu: bool = False) -> None:
+        """On a CPU, a plain hash is many times quicker, and needs no memory."""
+        self._hashes_on_cpu = hashes_on_cpu
         self._rooms: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._digest = xxhash.xxh3_128()
+        self._unread: list[torch.Tensor] = []
 
-    def sums(self, piece: torch.Tensor) -> bytes:
+    def add(self, piece: torch.Tensor) -> None:
+        if self._hashes_on_cpu and piece.is_cpu:
+            self._digest.update(piece.contiguous().numpy().data)
+            return
+        if self._unread and (
+            self._unread[0].device != piece.device or len(self._unread) * SIDE > _BATCH_WORDS
+        ):
+            self.digest()
+        self._unread += self._sums(piece)
+
+    def digest(self) -> bytes:
+        if self._unread:
+            self._digest.update(torch.cat(self._unread).cpu().numpy().data)
+        self._unread = []
+        return self._digest.digest()
+
+    def _sums(self, piece: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if (device := piece.device) not in self._rooms:
             noise = bytearray(hashlib.shake_128(b"pendra").digest(3 * 8 * SIDE))
             self._rooms[device] = (
@@ -106,4 +165,4 @@ class _Summer:
             words *= key
             low ^= high  # A product carries a change only upwards.
         words *= keys[2]
-        return torch.cat([words.sum(0), words.sum(1)]).cpu().numpy().tobytes()
+        return words.sum(0), words.sum(1)

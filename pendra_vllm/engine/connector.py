@@ -125,6 +125,7 @@ class PendraConnector(Hooks, OffloadingConnector):
 
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
         self.tenant.pool = pool = gpu_block_pool
+        self.tenant.eraser.watch(pool)
         self._scheduler.is_crowded = lambda: not pool.enable_caching or pool.get_usage() > 0.75
 
     def set_xfer_handshake_metadata_pp_aware(
@@ -137,10 +138,25 @@ class PendraConnector(Hooks, OffloadingConnector):
 
     def on_new_request(self, request: Request) -> None:
         with self._manager.contained:
+            self.tenant.weights.before_request()
+        with self._manager.contained:
             tracked = self.tenant.requests.admit(request, self._manager.grid.has_partial_tails)
             if self.tenant.events:
                 self.tenant.events.admit(tracked)
+        self._apply_erasures()
         super().on_new_request(request)
+
+    def _apply_erasures(self) -> None:
+        with self._manager.contained:
+            if self.tenant.pool is not None:
+                self.tenant.eraser.apply(self.tenant.pool, self._scheduler.batches)
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        with self._manager.contained:
+            self.tenant.weights.after_request()
+        return super().request_finished_all_groups(request, block_ids)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
@@ -183,6 +199,8 @@ class PendraConnector(Hooks, OffloadingConnector):
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
         tenant = self.tenant
+        if tenant.eraser.due:
+            self._apply_erasures()
         with self._manager.contained:
             self._manager.lookups.step_ended()
             for request_id in scheduler_output.preempted_req_ids or ():
@@ -213,16 +231,19 @@ class PendraConnector(Hooks, OffloadingConnector):
         return not (self._seated or self._manager.problem) and self.tenant.identity is not None
 
     def has_pending_push_work(self) -> bool:
+        if self.tenant.eraser.due:  # An idle engine asks only this when it wakes.
+            self._apply_erasures()
         return self._has_seats_to_send() or super().has_pending_push_work()
 
     def reset_cache(self) -> bool:
         """An external reset, or a pause that clears the caches. A sleep doesn't come here."""
         tenant, batches, erased = self.tenant, self._scheduler.batches, False
+        pausing = tenant.pausing
 
         def erase() -> None:
             nonlocal erased
             with self._manager.contained:
-                erased = tenant.erase_copies()
+                erased = tenant.erase_copies(unless_shared=pausing)
 
         def resume() -> None:
             erase()  # Stores that were in flight have landed by now.
@@ -234,4 +255,4 @@ class PendraConnector(Hooks, OffloadingConnector):
         super().reset_cache()
         if self._manager.paused:
             erase()
-        return erased or tenant.pausing  # vLLM would leave a failed pause half done.
+        return erased or pausing  # vLLM would leave a failed pause half done.

@@ -66,8 +66,10 @@ def _record_name(stamp: Stamp) -> str:
     return digest_of({"file": known, "samples": xxhash.xxh3_128_hexdigest(b"".join(samples))})
 
 
-def _content(stamp: Stamp, home: Home, wait: bool) -> str | None:
+def _content(stamp: Stamp, home: Home | None, wait: bool) -> str | None:
     """None if another is hashing it, and we may not wait."""
+    if home is None:
+        return _hash_file(stamp)
     record = home.state / "weights" / _record_name(stamp)
     with contextlib.ExitStack() as stack:
         try:
@@ -96,7 +98,7 @@ def in_background(work: Callable[[], None]) -> threading.Thread | None:
     return None
 
 
-def digest_files(stamps: Iterable[Stamp], home: Home) -> str:
+def digest_files(stamps: Iterable[Stamp], home: Home | None) -> str:
     """Of their names and content, not their folder. Raises OSError if one has changed."""
     stamps = list(stamps)
     queue = deque((stamp, False) for stamp in dict.fromkeys(stamps))

@@ -10,10 +10,8 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed.kv_events import KVCacheEvent
 from vllm.lora.request import LoRARequest
 
-from . import guard, room, setup, weights
+from . import room, setup, weights
 from .tenant import Tenant
-
-_UPDATES = {"reload_weights", "reset_weights", "start_weight_update", "start_draft_weight_update"}
 
 
 class Hooks:
@@ -24,10 +22,6 @@ class Hooks:
     @classmethod
     def prepare_engine_args(cls, engine_args: Any, model_config: ModelConfig) -> None:
         setup.prepare_engine(engine_args, model_config)
-
-    @classmethod
-    def build_request_inspectors(cls, kv_transfer_config: object) -> dict[str, Any]:
-        return {guard.VERDICT: guard.inspect}
 
     @classmethod
     def scopes_mm_uuids(cls, kv_transfer_config: object) -> bool:
@@ -50,7 +44,8 @@ class Hooks:
         from .lifecycle import watch_model
 
         self.tenant.core = weakref.ref(core)
-        watch_model(core)
+        with self.tenant.manager.contained:
+            self.tenant.weights.start(self.tenant.core, holds_model=watch_model(core))
 
     def filter_kv_events(self, events: list[KVCacheEvent]) -> list[KVCacheEvent]:
         """What may leave is published with our own events, so that all keep their order."""
@@ -64,17 +59,11 @@ class Hooks:
         if sleep_level == 1:  # The weights move into RAM.
             self.tenant.make_room(self.tenant.footprint.weight_bytes)
         elif sleep_level:
-            self.tenant.weights_may_have_changed("sleep level 2 discards the weights")
+            self.tenant.weights.before_discard()
         return True
 
-    def on_weights_may_change(self, method: str | None) -> None:
-        if method in _UPDATES:
-            self.tenant.erase_copies()
-        name = (method or "a function")[:80]
-        self.tenant.weights_may_have_changed(f"the workers ran {name!r}, which may change weights")
-
     def on_model_load_weights(self) -> None:
-        self.tenant.weights_may_have_changed("new weights were loaded into the model")
+        self.tenant.weights.assume_changed()
 
     def on_lora_load(self, lora_request: LoRARequest) -> None:
         self.tenant.requests.adapters.loading(lora_request)

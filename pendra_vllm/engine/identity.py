@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ..keeper.home import Home, host_id
 from ..keeper.protocol import Footprint
-from ..rules.keys import Layout, digest_of
-from ..rules.units import PAGE, round_up
+from ..rules.keys import Layout, digest_of, slot_size
 from .digests import Stamp, digest_files
 from .facts import shard_facts
+from .jobs import Seat
 from .room import is_unified
 from .weights import loaded_files, name_by_checksum
 
@@ -42,7 +42,8 @@ class Shard(KVConnectorHandshakeMetadata):
 @dataclass(frozen=True)
 class Identity:
     layout: Layout  # On the scheduler's host.
-    seats: dict[int, tuple[Layout, int]]  # For each rank: its host's layout, and its shard.
+    seats: dict[int, Seat]  # By rank.
+    spans_hosts: bool
     unsavable: str | None  # Why no copy may go to disk.
 
 
@@ -54,6 +55,15 @@ def keeper_name(home: Home) -> str:
     return f"{host_id()}:{home.path}"
 
 
+def model_names(config: VllmConfig) -> str:
+    """One a line."""
+    served, model = config.model_config.served_model_name, config.model_config.model
+    names = [*([served] if isinstance(served, str) else served or []), model]
+    if os.path.exists(model):
+        names.append(os.path.realpath(model))
+    return "\n".join(dict.fromkeys(names))[:2048]
+
+
 def describe_shard(
     config: VllmConfig,
     caches: KVCacheConfig,
@@ -62,7 +72,7 @@ def describe_shard(
     home: Home,
 ) -> Shard:
     parallel = config.parallel_config
-    slot_bytes = max(round_up(max(map(sum, page_sizes))), PAGE)
+    slot_bytes = slot_size(max(map(sum, page_sizes)))
     facts = shard_facts(config, caches) | {"pages": page_sizes}
     shard = Shard(parallel.rank, keeper_name(home), slot_bytes, facts, only_own_bytes, is_unified())
     if not current_platform.is_cpu():
@@ -117,25 +127,26 @@ def identify(
     except Exception as error:
         weights, unsavable = secrets.token_hex(16), f"the weights can't be identified: {error}"
     facts = facts | {"weights": weights, "shards": [shard.facts for shard in shards]}
-    served = config.model_config.served_model_name
-    names = [*([served] if isinstance(served, str) else served or []), config.model_config.model]
-    if os.path.exists(config.model_config.model):
-        names.append(os.path.realpath(config.model_config.model))
-    label = "\n".join(dict.fromkeys(names))[:2048]
+    assert config.kv_transfer_config is not None
+    label, engine_id = model_names(config), str(config.kv_transfer_config.engine_id)
 
-    seats: dict[int, tuple[Layout, int]] = {}
-    for keeper in {shard.keeper for shard in shards}:
+    seats: dict[int, Seat] = {}
+    keepers = sorted({shard.keeper for shard in shards})
+    spans_hosts = keepers != [keeper_name(home)]
+    for host, keeper in enumerate(keepers):
         local = [shard for shard in shards if shard.keeper == keeper]
         kept = local[:1] if replicated else local  # Ranks with the same bytes keep one copy.
         namespace = digest_of(facts | {"ranks": [shard.rank for shard in kept]})
         layout = Layout(namespace, weights, label, tuple(shard.slot_bytes for shard in kept))
-        seats |= {s.rank: (layout, 0 if replicated else i) for i, s in enumerate(local)}
+        for place, shard in enumerate(local):
+            number, relays = 0 if replicated else place, spans_hosts and not place
+            seats[shard.rank] = Seat(layout, number, engine_id, host, len(keepers), relays)
     parallel = config.parallel_config
     tp = parallel.tensor_parallel_size
     stage = tp * parallel.prefill_context_parallel_size
     for rank in range(parallel.world_size):
         # Prefill context ranks that copy another's KV send no report of their own.
         if rank not in seats:
-            seats[rank] = seats[rank // stage * stage + rank % tp]
+            seats[rank] = replace(seats[rank // stage * stage + rank % tp], relays=False)
     own = next((shard for shard in shards if shard.keeper == keeper_name(home)), shards[0])
-    return Identity(seats[own.rank][0], seats, unsavable)
+    return Identity(seats[own.rank].layout, seats, spans_hosts, unsavable)

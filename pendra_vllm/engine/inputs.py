@@ -31,9 +31,10 @@ def unhashed_inputs(request: Request, config: VllmConfig) -> str | None:
     return digest_of(facts) if facts else None
 
 
-def name_rendered_media(request: Request, config: VllmConfig) -> None:
+def name_rendered_media(request: Request, config: VllmConfig, encoder: str) -> None:
     """Renames the media whose hash doesn't settle how they were processed.
 
+    `encoder` names its weights, where they aren't just those that were loaded.
     Not through the salt: the encoder's cache goes by these names too.
     """
     media = config.model_config.multimodal_config
@@ -43,10 +44,10 @@ def name_rendered_media(request: Request, config: VllmConfig) -> None:
     for item in request.mm_features:
         # What comes ready processed bears whatever hash the client gave.
         given = item.data if item.skip_mm_cache else None
-        if given or fitted:
+        if given or fitted or encoder:
             item.identifier = MultiModalHasher.hash_kwargs(
                 media.mm_hasher_algorithm,
-                name=item.identifier,
+                name=item.identifier + encoder,
                 modality=item.modality,
                 place=(item.mm_position.length, item.mm_position.is_embed),
                 content=given and {key: given[key].data for key in sorted(given)},

@@ -30,6 +30,18 @@ class StoreBatch:
     leases: list[tuple[bytes, int]]  # An encoded `Reserve`, and how many of the blocks it takes.
 
 
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place in its host's keeper."""
+
+    layout: Layout
+    shard: int
+    engine_id: str = ""  # The scheduler's.
+    host: int = 0
+    hosts: int = 1
+    relays: bool = False  # It carries erasures between its host and the others.
+
+
 @dataclass
 class Step(KVConnectorMetadata):
     idle: bool = False
@@ -38,4 +50,4 @@ class Step(KVConnectorMetadata):
     stores: StoreBatch | None = None
     # Blocks that this step overwrites while a store has yet to read them. None if unknown.
     overwritten: set[int] | None = field(default_factory=set)
-    seats: dict[int, tuple[Layout, int]] = field(default_factory=dict)  # Sent once.
+    seats: dict[int, Seat] = field(default_factory=dict)  # Sent once.

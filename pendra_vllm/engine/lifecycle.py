@@ -9,6 +9,7 @@ from vllm.lora.request import LoRARequest
 from .hooks import Hooks
 from .wraps import wrap
 
+# vLLM makes these itself, some at each probe of its health. Any other call is followed by a check.
 _HARMLESS = {
     "checkpoint_prepare",
     "checkpoint_restore",
@@ -36,9 +37,9 @@ def _own_model(core: Any) -> Any:
     return worker.get_model() if worker is not None else None
 
 
-def watch_model(core: Any) -> None:
-    """Trainers that share our process load weights past the engine core."""
-    if hasattr(kind := type(_own_model(core)), "load_weights"):
+def watch_model(core: Any) -> bool:
+    """Trainers that share its process load weights past the engine core. False if it isn't ours."""
+    if hasattr(kind := type(own := _own_model(core)), "load_weights"):
 
         @wrap(kind, "load_weights", unless="on_model_load_weights")
         def load_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -46,6 +47,8 @@ def watch_model(core: Any) -> None:
                 if _own_model(hooks.tenant.core()) is model:
                     hooks.on_model_load_weights()
             return original(model, *args, **kwargs)
+
+    return own is not None
 
 
 def watch(config: VllmConfig, hooks: Hooks) -> None:
@@ -69,7 +72,7 @@ def watch(config: VllmConfig, hooks: Hooks) -> None:
             hooks = next(own, None)
             return hooks.filter_kv_events(original(manager)) if hooks else original(manager)
 
-    @wrap(EngineCore, "_finish_pause", unless="on_memory_release")
+    @wrap(EngineCore, "_finish_pause")
     def finish_pause(original: Any, core: Any, *args: Any, **kwargs: Any) -> Any:
         if (hooks := _hooks_of(core)) is None:
             return original(core, *args, **kwargs)
@@ -79,12 +82,34 @@ def watch(config: VllmConfig, hooks: Hooks) -> None:
         finally:
             hooks.tenant.pausing = False
 
-    @wrap(EngineCore, "collective_rpc", unless="on_weights_may_change")
+    @wrap(EngineCore, "collective_rpc")
     def call_workers(original: Any, core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
-        name = method if isinstance(method, str) else None
-        if (hooks := _hooks_of(core)) and name not in _HARMLESS:
-            hooks.on_weights_may_change(name)
-        return original(core, method, *args, **kwargs)
+        if (hooks := _hooks_of(core)) is None or (isinstance(method, str) and method in _HARMLESS):
+            return original(core, method, *args, **kwargs)
+        follow = hooks.tenant.weights.after_worker_call
+        try:
+            return original(core, method, *args, **kwargs)
+        except TimeoutError:  # It may still be running.
+            follow = hooks.tenant.weights.assume_changed
+            raise
+        finally:
+            with hooks.tenant.manager.contained:
+                follow()
+
+    @wrap(EngineCore, "reset_prefix_cache")
+    def reset_pool(original: Any, core: Any, *args: Any, **kwargs: Any) -> Any:
+        if hooks := _hooks_of(core):
+            with hooks.tenant.manager.contained:
+                hooks.tenant.weights.at_pool_reset(asked_for=not hooks.tenant.pausing)
+        return original(core, *args, **kwargs)
+
+    @wrap(EngineCore, "wake_up")
+    def wake_up(original: Any, core: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(core, *args, **kwargs)
+        if hooks := _hooks_of(core):
+            with hooks.tenant.manager.contained:
+                hooks.tenant.weights.check()
+        return result
 
     @wrap(EngineCore, "sleep", unless="on_memory_release")
     def sleep(

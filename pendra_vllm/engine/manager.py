@@ -33,6 +33,7 @@ from ..rules.keys import copy_keys
 from ..transfer.faults import Contained
 from .batches import Offer
 from .counts import Counts
+from .erasure import NamespaceReset
 from .grid import Grid
 from .jobs import LoadOrder
 from .lookups import Lookups, forget_answer, is_patient
@@ -68,6 +69,7 @@ class PendraManager(OffloadingManager):
         self, config: OffloadingConfig, client: KeeperClient, requests: Requests, counts: Counts
     ) -> None:
         self.paused = False
+        self.reset = NamespaceReset(client)
         self.problem: str | None = None  # Why this engine serves uncached, from now on.
         self.contained = Contained("keep its books, and so caches no more", self._give_up)
         self.on_flushed: Callable[[], None] = lambda: None
@@ -83,8 +85,8 @@ class PendraManager(OffloadingManager):
         self.problem = self.problem or f"{type(error).__name__} in Pendra; see the engine's log"
 
     def _link_for(self, tracked: Tracked) -> Link | None:
-        unusable = self.paused or self.problem or self._requests.is_spoiled(tracked)
-        return None if unusable else self._client.link
+        unusable = self.paused or self.reset.is_due or self.problem
+        return None if self._requests.is_spoiled(tracked) or unusable else self._client.link
 
     @_or_else(RequestOffloadingContext)
     def on_new_request(self, req_context: ReqContext) -> RequestOffloadingContext:
@@ -140,7 +142,7 @@ class PendraManager(OffloadingManager):
         tracked, grid = self._requests.by_id[req_context.req_id], self.grid
         found, private = tracked.found, tracked.off_disk
         if self._link_for(tracked) is None:
-            self._counts.skipped(len(keys), "not_ready")
+            self._counts.skipped(len(keys), "erased" if tracked.spoiled else "not_ready")
             keys = ()
         elif found and not found.ram_asked and not found.disk_asked:
             keys = ()

@@ -10,7 +10,6 @@ from vllm.logger import init_logger
 from vllm.v1.kv_offload.base import OffloadKey
 from vllm.v1.request import Request
 
-from ..keeper.home import Home
 from ..keeper.link import Answer
 from ..keeper.protocol import Found, Reply
 from ..rules.keys import salt_digest
@@ -34,12 +33,12 @@ class Tracked:
     request: Request
     private: bool
     salt: bytes
-    epoch: str | None
     adapter: str | None
     marked: bool  # Private, and not only kept off the disk.
     split: bool  # Between a prefill and a decode engine.
     chain: int = field(default_factory=lambda: secrets.randbits(62))
     cleared_for_disk: bool = False
+    spoiled: bool = False  # Erased, or the weights changed under it: it loads and stores no more.
     # The lookup.
     question: Question | None = None
     asked_at: float = float("-inf")
@@ -75,15 +74,15 @@ class Tracked:
 
 
 class Requests:
-    def __init__(self, config: VllmConfig, home: Home) -> None:
+    def __init__(self, config: VllmConfig) -> None:
         self.by_id: dict[str, Tracked] = {}
         self._config = config
         self._shares_media_ids = config.ec_transfer_config is not None
         self._options = config.kv_transfer_config.kv_connector_extra_config  # type: ignore[union-attr]
         self._run = secrets.token_hex(16)
         self.unsavable = True  # Until the engine's identity is known.
-        self.adapters = Adapters(config, home)
-        self.epoch: str | None = None  # Set once the weights may have changed in place.
+        self.adapters = Adapters(config)
+        self.epoch: str | None = None  # Set while the weights aren't those that were loaded.
 
     def admit(self, request: Request, has_partial_tails: bool) -> Tracked:
         # First, since vLLM's own code needs it even if the rest should fail.
@@ -111,15 +110,19 @@ class Requests:
         )
         adapter = request.lora_request and self.adapters.for_request(request.lora_request)
         never_again = bool(self.unsavable or self.epoch or (adapter and not adapter.identified))
-        digest = adapter.digest if adapter else None
+        is_unknown = bool(request.lora_request and not adapter)
+        digest = adapter.digest if adapter else secrets.token_hex(16) if is_unknown else None
         salt = salt_digest(request.cache_salt)
         private = marked or capped or never_again
-        tracked = Tracked(request, private, salt, self.epoch, digest, marked, split)
+        tracked = Tracked(request, private, salt, digest, marked, split)
+        tracked.spoiled = is_unknown
         self.by_id[request.request_id] = tracked
         # Past our front end, nothing keeps a client's media ids to this run.
         unscoped = verdict is None or self._shares_media_ids
         run = self._run if request.mm_features and unscoped else None
-        name_rendered_media(request, self._config)
+        lora = self._config.lora_config
+        tower = digest if lora and lora.enable_tower_connector_lora else None
+        name_rendered_media(request, self._config, (self.epoch or "") + (tower or ""))
         inputs = unhashed_inputs(request, self._config)
         if scope := [part for part in (self.epoch, digest, run, inputs) if part]:
             # Through the salt, so that vLLM's pool can't hand us older blocks to store either.
@@ -127,6 +130,15 @@ class Requests:
             request.block_hashes.clear()
             request.update_block_hashes()
         return tracked
+
+    def any_running(self) -> bool:
+        return not all(t.spoiled or t.request.is_finished() for t in self.by_id.values())
+
+    def change_epoch(self, epoch: str | None) -> None:
+        self.epoch = epoch
+        for tracked in self.by_id.values():
+            tracked.spoiled = True
+            tracked.request.prefix_cache_hit_limit = 0  # Its hashes name the earlier weights.
 
     def is_spoiled(self, tracked: Tracked) -> bool:
         """The weights or its adapter changed under it, so its keys no longer name its bytes."""
@@ -139,4 +151,4 @@ class Requests:
             if not tracked.request.is_finished():
                 self.adapters.distrusted.add(tracked.adapter)
             return True
-        return tracked.epoch != self.epoch
+        return tracked.spoiled

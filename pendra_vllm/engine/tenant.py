@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,10 +22,12 @@ from ..keeper.link import KeeperError, Link, call_keeper
 from ..rules.units import show_size
 from ..transfer.faults import Contained
 from .counts import Counts
+from .erasure import RESET_SECONDS, PoolEraser
 from .events import Events
 from .facts import engine_facts
 from .fingerprints import Divergences
-from .identity import Identity, Shard, footprint_of, identify
+from .identity import Identity, Shard, footprint_of, identify, model_names
+from .live_weights import LiveWeights
 from .manager import PendraManager
 from .requests import Requests
 from .setup import DENSITY
@@ -34,18 +35,18 @@ from .setup import DENSITY
 logger = init_logger("vllm.pendra")
 
 START_PATIENCE_SECONDS = 3.0  # Remembered digests take milliseconds, and a keeper under a second.
-ERASE_SECONDS = 30.0
 REPORT_SECONDS = 0.25
 
 
-def _erase_here(worker: Any, namespaces: dict[int, str]) -> str | None:
-    """Runs in each worker, for those on hosts with another keeper. Returns what went wrong."""
+def _erase_here(worker: Any, requests: dict[int, p.Clear]) -> bool:
+    """Runs in each worker, for those on hosts with another keeper."""
     try:
-        if namespace := namespaces.get(worker.vllm_config.parallel_config.rank):
-            call_keeper(Home.from_environ(), p.Clear(namespace), p.Cleared, ERASE_SECONDS)
+        if request := requests.get(worker.vllm_config.parallel_config.rank):
+            call_keeper(Home.from_environ(), request, p.Cleared, RESET_SECONDS)
     except OSError as error:
-        return str(error)
-    return None
+        logger.warning("Pendra can't erase this host's copies: %s.", error)
+        return False
+    return True
 
 
 class Tenant:
@@ -58,8 +59,12 @@ class Tenant:
         self.core: Callable[[], Any] = lambda: None  # vLLM's EngineCore, weakly.
         self.pausing = False
         self.pool: BlockPool | None = None
-        self.client = KeeperClient(self.home, own_variables(), "scheduler", offloading.engine_id)
-        self.requests = Requests(config, self.home)
+        self.requests = Requests(config)
+        self.eraser = PoolEraser(self.requests, offloading.engine_id, model_names(config))
+        self.weights = LiveWeights(self.requests, self._weights_changed, self._doubt_copies)
+        self.client = KeeperClient(
+            self.home, own_variables(), "scheduler", offloading.engine_id, on_erase=self._on_erase
+        )
         self.counts = Counts(min(group.tokens_per_block for group in offloading.groups))
         self.divergences = Divergences(max(group.tokens_per_block for group in offloading.groups))
         self.manager = PendraManager(offloading, self.client, self.requests, self.counts)
@@ -97,6 +102,7 @@ class Tenant:
         announced = False
         while True:
             with self.reporting:
+                self.manager.reset.retry()
                 self.report()
                 if self.events:
                     self.events.follow(self.client.link)
@@ -121,8 +127,15 @@ class Tenant:
         self.requests.unsavable = unsavable is not None
         self.manager.pace.block_bytes = identity.layout.block_bytes
         self.identity = identity  # Before any job, which needs the workers seated.
-        self.client.attach(p.Attach(identity.layout))
-        # The workers hear of it in a step, and then pin. An idle engine would take none.
+        self.manager.reset.namespace = identity.layout.namespace
+        self.client.attach(p.Attach(identity.layout, spans_hosts=identity.spans_hosts))
+        self._wake()  # The workers hear of it in a step, and then pin.
+
+    def _on_erase(self, link: Link, order: p.Erase) -> None:
+        self.eraser.receive(link, order)
+        self._wake()
+
+    def _wake(self) -> None:
         if (inputs := getattr(self.core(), "input_queue", None)) is not None:
             inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))
 
@@ -171,31 +184,30 @@ class Tenant:
             self._reported = sending
             link.tell(report)
 
-    def erase_copies(self) -> bool:
-        """This namespace's, from both tiers. If that fails, this engine stops finding them."""
-        try:
-            self._identified.wait(ERASE_SECONDS)
-            if self.identity is None or (link := self.client.link) is None:
-                raise KeeperError("it has no keeper yet")
-            link.call(p.Clear(namespace=self.identity.layout.namespace), p.Cleared, ERASE_SECONDS)
-            seats, own = self.identity.seats, self.identity.layout.namespace
-            if others := {r: of.namespace for r, (of, _) in seats.items() if of.namespace != own}:
-                problems = self.core().model_executor.collective_rpc(_erase_here, args=(others,))
-                if problem := next(filter(None, problems), None):
-                    raise KeeperError(f"on another host, {problem}")
-        except KeeperError as error:
-            self.weights_may_have_changed(f"its copies can't be erased: {error}")
-            return False
-        return True
+    def erase_copies(self, unless_shared: bool = False, chains: Sequence[int] = ()) -> bool:
+        """This namespace's, from both tiers, with what these requests still have in flight."""
+        erased = self.manager.reset.request(unless_shared, chains)
+        if (identity := self.identity) and identity.spans_hosts:
+            far = {
+                rank: p.Clear(seat.layout.namespace, chains=list(chains))
+                for rank, seat in identity.seats.items()
+                if seat.relays and seat.layout != identity.layout
+            }
+            erased &= all(self.core().model_executor.collective_rpc(_erase_here, args=(far,)))
+        return erased
 
-    def weights_may_have_changed(self, why: str) -> None:
-        if self.requests.epoch is None:
-            logger.warning(
-                "Pendra starts afresh, in RAM alone until this engine is restarted: %s.", why
-            )
-        self.requests.epoch = secrets.token_hex(16)
+    def _weights_changed(self) -> None:
         if self.events:
             self.events.forget_weights()
+
+    def _doubt_copies(self) -> None:
+        logger.warning(
+            "Pendra erases this model's copies: its weights were edited unannounced, and requests "
+            "may have run on them."
+        )
+        chains = self.eraser.erase(None)
+        if self.requests.epoch is None:
+            self.erase_copies(chains=chains)
 
     def make_room(self, size: int) -> None:
         if link := self.client.link:

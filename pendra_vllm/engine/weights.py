@@ -16,6 +16,7 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
 from ..keeper.home import Home
 from ..rules.keys import digest_of
+from ..transfer.faults import Contained
 from .digests import Stamp, digest_files, in_background
 from .wraps import wrap
 
@@ -140,18 +141,16 @@ def loaded_files(config: VllmConfig) -> list[Stamp]:
     return stamps
 
 
-def live_checksum(config: VllmConfig) -> str:
-    """Of this rank's weights as they are now, which must be awake. Raises if it can't be sure."""
+def _live_models(worker: Any, config: VllmConfig) -> list[torch.nn.Module]:
+    """This rank's, which must be awake. Raises if they don't show all of their weights."""
     from vllm.distributed import get_pp_group
-
-    from .checksum import checksum
 
     offload = config.offload_config
     if offload.offload_backend == "prefetch" or offload.prefetch.offload_group_size:
         raise OSError("offloaded layers take turns in the same memory")
     if config.engram_config:
         raise OSError("Engram tables are kept outside the model")
-    if (worker := _loading.worker()) is None:
+    if worker is None:
         raise OSError("the worker's model can't be found")
     models = [worker.get_model()]
     if any(model is not config.model_config for _, model in _sources(config)):
@@ -159,7 +158,28 @@ def live_checksum(config: VllmConfig) -> str:
             models.append(draft)
         elif get_pp_group().is_last_rank:
             raise OSError("the draft model can't be found")
-    return checksum(models)
+    return models
+
+
+def live_checksum(config: VllmConfig) -> str:
+    from .checksum import checksum
+
+    return checksum(_live_models(_loading.worker(), config))
+
+
+def live_fingerprint(worker: Any) -> str | None:
+    """Runs in each worker. None if it can't show whether the weights have changed."""
+    from .checksum import fingerprint
+
+    config = worker.vllm_config
+    parallel = config.parallel_config
+    # Experts that move by themselves, or that another engine holds.
+    if parallel.enable_eplb or (config.model_config.is_moe and parallel.data_parallel_size > 1):
+        return None
+    with Contained("measure the weights"), contextlib.suppress(OSError):
+        if not worker.has_incomplete_weight_update():
+            return fingerprint(_live_models(worker, config))
+    return None
 
 
 def _own_name(config: VllmConfig, home: Home) -> str:

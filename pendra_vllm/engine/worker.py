@@ -12,11 +12,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import Offlo
 from vllm.logger import init_logger
 from vllm.v1.kv_offload.base import GPULoadStoreSpec, TransferResult
 
+from ..keeper import host
 from ..keeper import protocol as p
 from ..keeper.client import KeeperClient
 from ..keeper.home import Home, own_variables
 from ..keeper.link import Link
-from ..rules.units import GB, PAGE, round_up
+from ..rules.keys import slot_size
+from ..rules.units import GB
 from ..transfer.copier import Copier
 from ..transfer.cpu import leave_model_core
 from ..transfer.faults import Contained
@@ -25,8 +27,9 @@ from ..transfer.plan import Pool
 from ..transfer.ring import Ring
 from ..transfer.selfcheck import Speeds, self_check
 from . import devices
-from .jobs import LoadOrder, Step
+from .jobs import LoadOrder, Seat, Step
 from .loads import Loads
+from .relay import Relay
 from .setup import SPLITS
 from .stores import Stores
 
@@ -41,10 +44,12 @@ class Transfers:
 
     def __init__(self, pool: Pool, config: VllmConfig, engine_id: str) -> None:
         self.model_is_idle = False
+        self._relay: Relay | None = None
         page = next(page for pages in pool.groups for page in pages)
         device = devices.open_device(page.device, config, lambda: self.model_is_idle)
         with contextlib.ExitStack() as stack:
-            ring = Ring(device, max(round_up(int(pool.block_bytes.max())), PAGE))
+            free = host.read_memory(host.memory_cgroups()).free // device.neighbours
+            ring = Ring(device, slot_size(int(pool.block_bytes.max())), free)
             stack.callback(ring.close)
             self.copier = Copier(device, pool, ring)
             self.mappings = Mappings(device, ring.is_pinned)
@@ -52,7 +57,7 @@ class Transfers:
             self._log_speeds(*self_check(self.copier, self.mappings))
             if config.parallel_config.data_parallel_size > 1:
                 self.mappings.busy_until = math.inf  # Its dummy batches never reach us.
-            callbacks = self._on_push, self.mappings.remove_all, leave_model_core
+            callbacks = self._on_push, self.mappings.remove_all, leave_model_core, self._on_erase
             home = Home.from_environ()
             self.client = KeeperClient(home, own_variables(), "worker", engine_id, *callbacks)
             stack.callback(self.client.close)
@@ -60,6 +65,7 @@ class Transfers:
             stack.callback(self.stores.close)
             self.loads = Loads(self.copier, self.mappings)
             stack.callback(self.loads.close)
+            stack.callback(lambda: self._relay.close() if self._relay else None)
             self.close = stack.pop_all().close
 
     def _log_speeds(self, direct: Speeds | None, ring: Speeds) -> None:
@@ -75,6 +81,19 @@ class Transfers:
             logger.warning("Pendra's self-check passed, but RAM isn't pinned: %s.", shown(ring))
         else:
             logger.info("Pendra's self-check passed: %s.", shown(direct or ring))
+
+    def take_seat(self, seat: Seat) -> None:
+        assert seat.layout.slot_bytes[seat.shard] == self.copier.slot_bytes
+        with Contained("reach its other hosts"):
+            self._relay = Relay(seat, self.client.home) if seat.relays else None
+        device = self.copier.device
+        attach = p.Attach(seat.layout, seat.shard, device.numa_node, cores=list(device.cores))
+        attach.pins, attach.spans_hosts = self.copier.ring.is_pinned, self._relay is not None
+        self.client.attach(attach)
+
+    def _on_erase(self, link: Link, order: p.Erase) -> None:
+        if self._relay is not None:
+            self._relay.receive(link, order)
 
     def _on_push(self, link: Link, push: p.Map | p.Unmap, fd: int) -> None:
         if isinstance(push, p.Map):
@@ -129,11 +148,7 @@ class PendraWorker:
             may_wait = step.idle and not device.is_gpu and parallel.data_parallel_size == 1
             self._patience = IDLE_PATIENCE_SECONDS * may_wait
             if step.seats:
-                layout, shard = step.seats[parallel.rank]
-                assert layout.slot_bytes[shard] == transfers.copier.slot_bytes
-                cores, pins = list(device.cores), transfers.copier.ring.is_pinned
-                attach = p.Attach(layout, shard, device.numa_node, cores=cores, pins=pins)
-                transfers.client.attach(attach)
+                transfers.take_seat(step.seats[parallel.rank])
             return transfers.client.link
         return None
 

@@ -2,12 +2,19 @@
 
 import contextlib
 import os
+import sys
 
+from .protocol import OTHER_PROTOCOL, VERSION
+
+# The engine names its protocol, since the package may have been upgraded under it.
+if sys.argv[1:] not in ([], [VERSION]):
+    sys.exit(OTHER_PROTOCOL)
 if os.fork():
     os._exit(0)
 
+from .doorway import AlreadyRunning
 from .home import Home
-from .server import AlreadyRunning, run
+from .server import run
 
 home = Home.from_environ()
 os.chdir("/")

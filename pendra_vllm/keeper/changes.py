@@ -1,20 +1,24 @@
 """Tells an engine which tiers hold each public block, as that changes. It feeds KV events."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from ..tiers.keymap import PARTS, KeyMap
 from ..tiers.shelf import Shelf
 from .cache import Cache
 from .peer import Peer
 from .protocol import Changes, Tier
 
-KEYS_AT_ONCE = 20_000
+KEYS_AT_ONCE = 4096
+_NOTHING = KeyMap[Any]()
 
 
 @dataclass
 class _Follower:
     view: tuple[object, ...]  # What decides which tiers it can use.
-    changed: dict[bytes, None]
+    unlisted: int  # How many parts of the indexes it has yet to be told of.
+    changed: dict[bytes, None] = field(default_factory=dict)
 
 
 class Followers:
@@ -29,14 +33,18 @@ class Followers:
     def changes(self, peer: Peer, shelf: Shelf, afresh: bool) -> Changes:
         cache, namespace = self._cache, shelf.layout.namespace
         disk = cache.disk_for(peer, private=False)
-        runs = disk.runs_of(namespace) if disk else {}
-        copies = shelf.copies if (uses_ram := cache.uses_ram(peer)) else {}
+        runs = disk.runs_of(namespace) if disk else _NOTHING
+        copies = shelf.copies if (uses_ram := cache.uses_ram(peer)) else _NOTHING
         follower, view = self._followers.get(peer), (uses_ram, disk and disk.id)
         journal = cache.tally.journal
         if afresh or follower is None or follower.view != view or not journal.follows(peer):
             afresh = True
-            follower = self._followers[peer] = _Follower(view, dict.fromkeys([*runs, *copies]))
+            follower = self._followers[peer] = _Follower(view, PARTS)
             journal.follow(peer, namespace, follower.changed)
+        while follower.unlisted and len(follower.changed) < KEYS_AT_ONCE:
+            follower.unlisted -= 1
+            for index in (runs, copies):
+                follower.changed |= dict.fromkeys(index.parts[follower.unlisted])
         keys, tiers = list(itertools.islice(follower.changed, KEYS_AT_ONCE)), bytearray()
         for key in keys:
             del follower.changed[key]
@@ -44,4 +52,5 @@ class Followers:
                 (copy := copies.get(key)) and not copy.missing and (copy.public or copy.savable)
             )
             tiers.append(Tier.RAM * bool(in_ram) | Tier.DISK * (key in runs))
-        return Changes(afresh, keys, bytes(tiers), bool(follower.changed), peer.policy.all_private)
+        more = bool(follower.changed or follower.unlisted)
+        return Changes(afresh, keys, bytes(tiers), more, peer.policy.all_private)

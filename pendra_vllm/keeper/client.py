@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Literal
 
-from ..rules.settings import SettingsError
+from ..rules.settings import SettingsError, resolve
 from . import protocol as p
-from .home import Home
-from .link import KeeperError, Link, start_keeper
+from .home import NO_KEEPER, Home, locked
+from .link import KeeperError, Link, OtherProtocol, start_keeper
 
 logger = logging.getLogger("vllm.pendra")
 
@@ -30,18 +30,20 @@ class KeeperClient:
         on_push: Callable[[Link, p.Map | p.Unmap, int], None] | None = None,
         on_loss: Callable[[], None] = lambda: None,
         enter_thread: Callable[[], None] = lambda: None,
+        on_erase: Callable[[Link, p.Erase], None] = lambda *_: None,
     ) -> None:
         """`on_loss` returns once no copy is in flight on the lost link's slots."""
         self.home = home
         self._hello = p.Hello(p.VERSION, role, os.getpid(), engine_id, dict(variables))
-        self._on_push = on_push
-        self._on_loss = on_loss
+        self._on_push, self._on_loss, self._on_erase = on_push, on_loss, on_erase
         self._attach: p.Attach | None = None
         self._link: Link | None = None
         self._lock = threading.Lock()
         self._connected = threading.Event()
         self._closing = threading.Event()
-        self._problem: str | None = None
+        self._presence = contextlib.ExitStack()
+        self._is_present = self._is_outdated = False
+        self._problems: set[str] = set()  # Logged since it last had a keeper.
         self._thread = threading.Thread(
             target=self._keep_up, args=(enter_thread,), name="pendra-client", daemon=True
         )
@@ -73,34 +75,67 @@ class KeeperClient:
         backoff, start_at, down_since = 1.0, 0.0, time.monotonic()
         while not self._closing.is_set():
             tried_at = time.monotonic()
+            self._visit_home()
             try:
-                self._serve(Link(self.home, self._on_push))
+                self._serve(Link(self.home, self._on_push, self._on_order))
             except OSError as error:
-                if isinstance(error, KeeperError) or tried_at - down_since > 3:
-                    self._complain(error)
-                if not isinstance(error, KeeperError) and tried_at >= start_at:
+                is_absent = not isinstance(error, KeeperError)
+                if tried_at >= start_at and (is_absent or isinstance(error, OtherProtocol)):
                     start_at, backoff = tried_at + backoff, min(2 * backoff, MAX_BACKOFF_SECONDS)
                     self._start_keeper()
+                if not is_absent or (tried_at - down_since > 3 and not self._problems):
+                    self._complain(error)
             else:
                 down_since = time.monotonic()
                 # Only a keeper that keeps crashing is backed off from.
                 if down_since - tried_at > STEADY_SECONDS or not self.home.socket_file.exists():
                     backoff, start_at = 1.0, down_since + 2 * RETRY_SECONDS
             self._closing.wait(RETRY_SECONDS * (1 if time.monotonic() - down_since < 10 else 10))
+        with contextlib.suppress(OSError), self._presence:
+            if self._is_present:
+                self.home.engine_file(self._hello.engine_id).unlink()
+
+    def _visit_home(self) -> None:
+        with contextlib.suppress(SettingsError):
+            if (settings := self.home.read_file_if_any()) is not None:
+                self._hello.settings = settings
+        file = self.home.engine_file(self._hello.engine_id)
+        with contextlib.suppress(OSError):
+            if self._hello.role == "scheduler" and not (self._is_present and file.exists()):
+                self._presence.close()
+                self.home.create()
+                self.home.running_engines()
+                self._presence.enter_context(locked(file, wait=False))
+                file.write_text(str(os.getpid()))
+                self._is_present = True
+
+    def _on_order(self, link: Link, order: p.Erase | p.Remember) -> None:
+        if isinstance(order, p.Remember):
+            self._hello.settings = order.settings
+        else:
+            self._on_erase(link, order)
 
     def _start_keeper(self) -> None:
         try:
-            if self.home.settings(self._hello.variables).keeper == "auto":
-                start_keeper(self.home)
+            self.home.read_file()  # A keeper refuses a broken one, but only in its own log.
+            settings = resolve(self._hello.variables, self._hello.settings)
+            if settings.keeper == "auto" and not self._is_outdated:
+                self._hello.can_replace = start_keeper(self.home)
+                self._is_outdated = not self._hello.can_replace
+                if self._is_outdated:
+                    raise OSError(
+                        "the pendra-vllm that is now installed speaks another protocol. "
+                        "Restart this engine"
+                    )
         except (OSError, SettingsError) as error:
             self._complain(error)
 
     def _complain(self, error: Exception) -> None:
-        absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
-        problem = f"none is running for {self.home.path}" if absent else str(error)
-        if problem != self._problem and self._hello.role == "scheduler":
+        absent = isinstance(error, NO_KEEPER)
+        problem = f"none is running for {self.home.path}" if absent else str(error).rstrip(".")
+        if problem not in self._problems and self._hello.role == "scheduler":
             logger.warning("Pendra serves uncached until it has a keeper: %s.", problem)
-        self._problem = problem
+        self._problems.add(problem)
 
     def _serve(self, link: Link) -> None:
         with contextlib.closing(link):
@@ -111,7 +146,8 @@ class KeeperClient:
                 self._link = link
             if self._connected.is_set() and self._hello.role == "scheduler":
                 logger.info("Pendra has a keeper again, pid %d.", welcome.pid)
-            self._problem = None
+            self._problems.clear()
+            self._hello.can_replace = self._is_outdated = False
             self._connected.set()
             if not self._closing.is_set():
                 link.lost.wait()

@@ -42,6 +42,7 @@ class Connection:
             self._loop.remove_reader(self._socket)
             self._socket.close()
             self._service.disconnect(self._peer)
+            self._peer.send = lambda *_: None  # Ends a cycle that only a full collection would.
         elif not self._hung_up:
             try:
                 for id, message in self._frames.feed(data):

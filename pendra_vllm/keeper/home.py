@@ -1,11 +1,14 @@
 """The home folder: where the settings file, the socket and the keeper's own records are."""
 
 import contextlib
+import errno
 import fcntl
+import hashlib
+import json
 import os
 import re
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -17,10 +20,15 @@ from ..rules import settings as rules
 from ..rules.settings import HOME_VARIABLE, Settings, SettingsError
 
 MAX_SETTINGS_BYTES = 64 * 1024
-NO_KEEPER = (FileNotFoundError, ConnectionRefusedError)
+NO_SETTINGS = "# Every setting has its default.\n"  # A blank file would look like an accident.
+NO_KEEPER = (FileNotFoundError, NotADirectoryError, ConnectionRefusedError)
 _CACHE_DIR = rules.DEFINITIONS["cache_dir"].variable
 # TOML wants quotes around `ttl = 8s` and `ram = 30%`; people don't type them.
 _BARE_VALUE = re.compile(r"""^([ \t]*[\w-]+[ \t]*=[ \t]*)([^\s"'#].*?)([ \t]+#.*|[ \t]*)$""", re.M)
+
+
+class UnwritableHome(OSError):
+    pass
 
 
 @cache
@@ -62,6 +70,19 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
         with contextlib.suppress(OSError):
             fcntl.flock(fd, fcntl.LOCK_UN)  # Or a child that was forked meanwhile would keep it.
         os.close(fd)
+
+
+def _is_locked(path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def _short(name: bytes) -> str:
+    return hashlib.sha256(name).hexdigest()[:16]
 
 
 def _parse(text: str) -> tomlkit.TOMLDocument:
@@ -106,13 +127,25 @@ class Home:
         return self.state / f"keeper-{host_id()}.lock"
 
     @property
+    def start_lock(self) -> Path:
+        return self.state / "start.lock"
+
+    @property
     def socket_file(self) -> Path:
         """A keeper that stops in good order removes it."""
         return self.state / f"keeper-{host_id()}.sock"
 
     def create(self) -> None:
-        self.path.mkdir(0o700, parents=True, exist_ok=True)
-        self.state.mkdir(0o700, exist_ok=True)
+        try:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            self.state.mkdir(0o700, exist_ok=True)
+            if not os.access(self.state, os.W_OK | os.X_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        except OSError as error:
+            raise UnwritableHome(
+                f"{self.path} can't be written to ({error.strerror}). "
+                f"Point {HOME_VARIABLE} at a folder that can"
+            ) from error
 
     @contextlib.contextmanager
     def socket_address(self, file: Path | None = None) -> Iterator[str]:
@@ -140,6 +173,42 @@ class Home:
             client.settimeout(None)
             return client.dup()
 
+    def has_keeper(self) -> bool:
+        """By its lock, which shows it also while its socket is gone."""
+        # Under the start lock, or our look could make a keeper that starts take us for another.
+        with contextlib.suppress(OSError), locked(self.start_lock):
+            return _is_locked(self.lock_file)
+        return False
+
+    def engine_file(self, engine_id: str) -> Path:
+        """A running engine keeps it locked, so that `clear` knows of one with no keeper."""
+        return self.state / f"engine-{host_id()}-{_short(engine_id.encode())}.lock"
+
+    def running_engines(self) -> dict[Path, str]:
+        """The file of each, and its pid. Those of engines that were killed are deleted."""
+        found = {}
+        for file in self.state.glob(f"engine-{host_id()}-*.lock"):
+            with contextlib.suppress(FileNotFoundError):
+                if _is_locked(file):
+                    found[file] = file.read_text()
+                else:
+                    file.unlink()
+        return found
+
+    def note_folders(self, folders: Iterable[Path]) -> None:
+        for folder in folders:
+            record = self.state / f"folder-{_short(bytes(folder))}"
+            if not record.exists():
+                write_atomically(record, json.dumps(str(folder)))
+
+    def used_folders(self) -> list[Path]:
+        """Every cache folder that a keeper of this home has opened, and the default one."""
+        folders = [Path(os.path.realpath(self.cache_dir(Settings())))]
+        for record in sorted(self.state.glob("folder-*")):
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                folders.append(Path(json.loads(record.read_text())))
+        return list(dict.fromkeys(folders))
+
     def cache_dir(self, settings: Settings) -> Path:
         return self.path / settings.cache_dir
 
@@ -147,10 +216,15 @@ class Home:
         return rules.resolve(variables, self.read_file())
 
     def read_file(self) -> dict[str, str]:
-        """The file's settings as text, all of them checked."""
+        return self.read_file_if_any() or {}
+
+    def read_file_if_any(self) -> dict[str, str] | None:
+        """The file's settings as text, all of them checked. None if it is missing or blank."""
         values: dict[str, str] = {}
         try:
-            for name, value in _entries(self._read_text()):
+            if not (text := self._read_text()).strip():
+                return None
+            for name, value in _entries(text):
                 key = rules.key_named(name)
                 if key in values:
                     raise SettingsError(f"{key} is set twice.")
@@ -168,26 +242,35 @@ class Home:
             return self.settings_file.read_text(encoding="utf-8-sig")
         except OSError as error:
             # A link that leads nowhere is no empty file: its target may have said `no disk`.
-            if isinstance(error, FileNotFoundError) and not self.settings_file.is_symlink():
+            is_absent = isinstance(error, FileNotFoundError | NotADirectoryError)
+            if is_absent and not self.settings_file.is_symlink():
                 return ""
-            raise SettingsError(f"it can't be read: {error.strerror}.") from error
+            hint = "" if os.access(self.path, os.X_OK) else f" {HOME_VARIABLE} sets the home."
+            raise SettingsError(f"it can't be read: {error.strerror}.{hint}") from error
         except UnicodeError as error:
             raise SettingsError("it isn't UTF-8 text. Save it as UTF-8.") from error
 
     def names_in_file(self) -> set[str]:
         return set(map(rules.normal_name, _parse(self._read_text())))
 
-    def write_setting(self, key: str, text: str | None) -> None:
-        """None unsets it. Comments stay, and so does what another writer has just set."""
+    def write_setting(self, key: str, text: str | None, vanished: Mapping[str, str] = {}) -> None:
+        """None unsets it. Comments stay, and so does what another writer has just set.
+
+        A file that is missing or blank begins again with the `vanished` settings.
+        """
         self.create()
         with locked(self.state / "settings.lock"):
             try:
-                document = _parse(self._read_text())
+                old = self._read_text()
+                document = _parse(old.removeprefix(NO_SETTINGS))
             except SettingsError as error:
                 raise SettingsError(f"{self.settings_file}: {error}") from error
+            document.update({} if old.strip() else vanished)
             names = [name for name in document if rules.normal_name(name) == key]
             for name in names if text is None else names[1:]:
                 del document[name]
             if text is not None:
                 document[names[0] if names else key] = tomlkit.string(text)
-            write_atomically(self.settings_file.resolve(), tomlkit.dumps(document))
+            write_atomically(
+                self.settings_file.resolve(), tomlkit.dumps(document).lstrip() or NO_SETTINGS
+            )

@@ -1,7 +1,8 @@
-"""Readings of the host: the memory that this process may use, and a folder's drive."""
+"""Readings of the host: the memory that this process may use, its drives, the time."""
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,12 @@ _CGROUP_FILES = {  # Limits, usage, and the page cache that can be reclaimed.
         ("total_active_file", "total_inactive_file"),
     ),
 }
+_IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
+
+
+def steady_time() -> float:
+    """It never steps, and runs on while the machine is suspended."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 def _lines(path: Path) -> list[str]:
@@ -75,9 +82,24 @@ def nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if os.path.exists(path))
 
 
+def mount_of(folder: Path) -> tuple[str, str]:
+    """Its mount point and file system. Of two mounts on one point, the later shows."""
+    real = folder.resolve()
+    above = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    nearest = max(reversed(above), key=lambda m: len(m.mountpoint), default=None)
+    return (nearest.mountpoint, nearest.fstype) if nearest else ("/", "unknown")
+
+
+def is_in_memory(file_system: str) -> bool:
+    return file_system in _IN_MEMORY
+
+
 def read_drive(folder: Path) -> Capacity | None:
     try:
-        usage = psutil.disk_usage(str(nearest_existing(folder)))
+        usage = psutil.disk_usage(str(existing := nearest_existing(folder)))
+        in_memory = is_in_memory(mount_of(existing)[1])
     except OSError:
         return None
-    return Capacity(usage.total, usage.free) if usage.total else None
+    if in_memory and not usage.total:  # It has no size of its own.
+        return Capacity(total := psutil.virtual_memory().total, total, True)
+    return Capacity(usage.total, usage.free, in_memory) if usage.total else None

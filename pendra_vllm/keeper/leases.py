@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from ..rules.privacy import may_use_disk
 from ..tiers.context import Tally
-from ..tiers.disk import DiskTier
+from ..tiers.disk import DiskTier, Outcome
+from ..tiers.folder import Run
 from ..tiers.ram import RamTier
 from ..tiers.saver import Saver
 from ..tiers.shelf import Copy, Shelf
@@ -20,6 +21,8 @@ from .reads import Read, Reads
 WAIT_SECONDS = 8.0  # For room, or for the drive.
 STEP_SECONDS = 60.0  # The longest step that a store waits out.
 MAX_WAITING = 4096
+MAX_BANNED = 2**18
+_FAILURES = {Outcome.LOST: DAMAGED, Outcome.UNAVAILABLE: "a saved copy can't be read just now"}
 AFTERLIFE_SECONDS = 2.0  # A dead worker's copies may land until its GPU is torn down.
 Salts = dict[bytes, bytes]  # By key, in the order of one prompt.
 
@@ -40,7 +43,7 @@ class Lease:
     kept: list[int] = field(default_factory=list)  # Of a store: how many of each span's keys.
     filling: dict[int, Copy] = field(default_factory=dict)  # Of a store, by place in its request.
     reading: set[Read] = field(default_factory=set)  # Of a load.
-    damaged: bool = False
+    failure: str | None = None
 
     def uses_disk(self, span: Span) -> bool:
         return may_use_disk(self.peer.policy, span.private)
@@ -62,10 +65,10 @@ class Lease:
     def wants_read(self) -> bool:
         return self.is_waiting and self.uses_disk(self.spans[0])
 
-    def read_ended(self, read: Read, verified: bool | None) -> None:
+    def read_ended(self, read: Read, outcome: Outcome) -> None:
         self.reading.discard(read)
-        self.damaged |= verified is False
-        if self.damaged or not self.reading:
+        self.failure = self.failure or _FAILURES.get(outcome)
+        if self.failure or not self.reading:
             self.wake(self)
 
 
@@ -76,6 +79,7 @@ class Leases:
         self.held: dict[tuple[Peer, int], Lease] = {}
         self.waiting: dict[Lease, None] = {}
         self.orphans: list[Lease] = []
+        self.banned: dict[int, None] = {}  # The chains of erased requests, which store no more.
         self._ram = ram
         self._saver = saver
         self._clock = clock
@@ -137,6 +141,11 @@ class Leases:
             lease.deadline = self._clock() + AFTERLIFE_SECONDS
             self.orphans.append(lease)
 
+    def ban(self, chains: Iterable[int]) -> None:
+        self.banned |= dict.fromkeys(chains)
+        for chain in list(itertools.islice(self.banned, max(len(self.banned) - MAX_BANNED, 0))):
+            del self.banned[chain]
+
     def storing_blocks(self) -> int:
         """Blocks that are bound for the disk, but still on their way into RAM."""
         stores = (lease for lease in self.held.values() if lease.is_store)
@@ -153,7 +162,7 @@ class Leases:
             self._ram.renew_grace(list(lease.filling.values()))
             return
         for span, copies in lease.copies_by_span():
-            if lease.uses_disk(span):
+            if lease.uses_disk(span) and span.chain not in self.banned:
                 for copy in copies:
                     copy.savable = True
                 self._saver.offer(copies, span.chain, span.position, reused=False)
@@ -250,7 +259,7 @@ class Leases:
 
     def _give_up_reads(self, lease: Lease) -> None:
         if reads := list(lease.reading):
-            reads[0].disk.note_error("stalled", TimeoutError("a read took too long"))
+            self._tally.note_disk_error("stalled", TimeoutError("a read took too long"))
             for read in reads:
                 read.disk.overdue.add(read.run)
             self.drop_unread(lease.copies or ())
@@ -293,7 +302,8 @@ class Leases:
         if lease.copies is None:
             kept = self._keys_that_fit(lease)
             if not (keys := list(itertools.chain.from_iterable(kept))):
-                self._refuse(lease, "it doesn't fit", "too_long" if self._ram.limit else None)
+                counts = self._ram.limit and not any(s.chain in self.banned for s in lease.spans)
+                self._refuse(lease, "it doesn't fit", "too_long" if counts else None)
                 return
             lease.kept = list(map(len, kept))
             salts = map(dict.fromkeys, kept, (span.salt for span in lease.spans))
@@ -316,7 +326,9 @@ class Leases:
         """Past the tier's size, a prompt's tail would push out its own head."""
         fits = self._ram.limit // lease.shelf.block_bytes
         return [
-            span.keys
+            []
+            if span.chain in self.banned
+            else span.keys
             if span.position + len(span.keys) <= fits
             or ((disk := self._disk_for(lease, span)) and disk.limit)
             else span.keys[: max(fits - span.position, 0)]
@@ -324,20 +336,21 @@ class Leases:
         ]
 
     def _serve_load(self, lease: Lease, may_make_room: bool) -> None:
-        if lease.damaged:
-            self._refuse(lease, DAMAGED)
+        if lease.failure:
+            self._refuse(lease, lease.failure)
             return
         if lease.reading:
             return
         (span,), bit = lease.spans, 1 << lease.shard
         disk, keys = self._disk_for(lease, span), span.keys
-        runs = disk.readable(lease.shelf.layout.namespace, keys) if disk else {}
-        for key, copy in zip(keys, lease.copies or map(lease.shelf.copies.get, keys), strict=True):
+        found = disk.readable(lease.shelf.layout.namespace, keys) if disk else ()
+        runs = {key: run for key, run in zip(keys, found, strict=False) if run}
+        for key, copy in zip(keys, lease.copies or lease.shelf.copies.get_all(keys), strict=True):
             if (copy is None or copy.missing & ~copy.filling & bit) and key not in runs:
                 self._refuse(lease, "the copy is gone")
                 return
         if lease.copies is None:
-            self._take_slots(lease, keys, _salts_on_disk(lease, disk), may_make_room)
+            self._take_slots(lease, keys, _salts_on_disk(lease, disk, runs), may_make_room)
         if (copies := lease.copies) is None or not self._has_memory(lease):
             return
         if not (absent := [copy for copy in copies if copy.missing & bit]):
@@ -358,8 +371,7 @@ class Leases:
         lease.peer.reply(lease.id, grant)
 
 
-def _salts_on_disk(lease: Lease, disk: DiskTier | None) -> Iterator[Salts]:
+def _salts_on_disk(lease: Lease, disk: DiskTier | None, runs: dict[bytes, Run]) -> Iterator[Salts]:
     if disk is not None:
-        runs = disk.runs_of(namespace := lease.shelf.layout.namespace)
-        keys = disk.shared_keys(namespace, lease.spans[0].keys)
+        keys = disk.shared_keys(lease.shelf.layout.namespace, lease.spans[0].keys)
         yield {key: runs[key].header.salt for key in keys if key in runs}

@@ -29,16 +29,23 @@ class KeeperError(OSError):
     pass
 
 
-def start_keeper(home: Home) -> None:
-    """Returns at once. If one is running already, the new one just exits."""
+class OtherProtocol(KeeperError):
+    pass
+
+
+def start_keeper(home: Home) -> bool:
+    """Returns at once: False if the installed package now speaks another protocol.
+
+    If a keeper is running already, the new one just exits.
+    """
     home.create()
     too_long = home.log_file.exists() and home.log_file.stat().st_size > MIB
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if too_long else 0)
     # With these, the OpenMP library that vLLM preloads would bind the keeper to the model's core.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "GOMP_", "KMP_"))}
     with open(os.open(home.log_file, flags, 0o600), "wb") as log:
-        subprocess.run(
-            [sys.executable, "-P", "-m", "pendra_vllm.keeper"],
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "pendra_vllm.keeper", p.VERSION],
             env=env | {HOME_VARIABLE: str(home.path)},
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -46,16 +53,20 @@ def start_keeper(home: Home) -> None:
             start_new_session=True,
             check=False,
         )
+    return done.returncode != p.OTHER_PROTOCOL
 
 
 class Link:
     def __init__(
-        self, home: Home, on_push: Callable[["Link", p.Map | p.Unmap, int], None] | None = None
+        self,
+        home: Home,
+        on_push: Callable[["Link", p.Map | p.Unmap, int], None] | None = None,
+        on_order: Callable[["Link", p.Erase | p.Remember], None] = lambda *_: None,
     ) -> None:
-        """`on_push` runs in the reading thread, and owns the descriptor of a `Map`."""
+        """Both run in the reading thread. `on_push` owns the descriptor of a `Map`."""
         self._socket = home.connect(STALLED_SECONDS)
         self.lost = threading.Event()
-        self._on_push = on_push
+        self._on_push, self._on_order = on_push, on_order
         self._ids = itertools.count(1)
         self._awaited: dict[int, Answer] = {}
         self._lock = threading.Lock()
@@ -112,6 +123,8 @@ class Link:
             reply = self.ask(message)[1].result(timeout)
         except TimeoutError:
             raise KeeperError(f"the keeper didn't answer within {timeout:g} s") from None
+        if isinstance(reply, p.Refused) and reply.other_protocol:
+            raise OtherProtocol(f"{reply.reason}. `pendra-vllm stop` ends it")
         if not isinstance(reply, expected):
             raise KeeperError(getattr(reply, "reason", "the keeper's answer makes no sense"))
         return reply
@@ -148,6 +161,8 @@ class Link:
                     if isinstance(message, p.Map | p.Unmap) and self._on_push:
                         fd = fds.popleft() if isinstance(message, p.Map) else -1
                         self._on_push(self, message, fd)
+                    elif isinstance(message, p.Erase | p.Remember):
+                        self._on_order(self, message)
                     elif answer := self._awaited.pop(id, None):
                         answer.set_result(message)
         except (OSError, p.ProtocolError):

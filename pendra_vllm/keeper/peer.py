@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..rules.privacy import Policy
 from ..tiers.shelf import Shelf
-from .protocol import Hello, Message, Report
+from .protocol import Cleared, Hello, Message, Report
 
 
 @dataclass(eq=False)
@@ -16,12 +16,26 @@ class Peer:
     shelf: Shelf | None = None
     shard: int | None = None
     pins: bool = False
+    spans_hosts: bool = False
     model: str = ""
     report: Report | None = None
+    erasures: dict[int, Cleared | None] = field(default_factory=dict)  # Its answers, by order.
 
     @property
     def is_engine(self) -> bool:
         return self.hello is not None and self.hello.role != "tool"
+
+    @property
+    def is_scheduler(self) -> bool:
+        return self.hello is not None and self.hello.role == "scheduler"
+
+    @property
+    def engine_id(self) -> str:
+        return self.hello.engine_id if self.hello else ""
+
+    @property
+    def name(self) -> str:
+        return f"the engine with pid {self.hello and self.hello.pid}"
 
     def reply(self, id: int, message: Message) -> None:
         if id:

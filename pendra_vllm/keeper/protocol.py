@@ -1,8 +1,11 @@
 """What crosses the keeper's socket: keys, leases and counters, never KV bytes.
 
 A frame is a 4-byte length, then `[id, message]` in MessagePack. A reply carries its request's
-id; id 0 gets none. `Hello`, `Welcome`, `Stop`, `Done` and `Refused` must keep their shape, so
-that any release can replace or stop any other's keeper.
+id; id 0 gets none.
+
+Releases with one `VERSION` work together. A field with a default may be added at a message's end;
+any other change needs a new `VERSION`. `Hello`, `Welcome`, `Stop`, `Done` and `Refused` may only
+grow so, since any release must be able to replace or stop any other's keeper.
 """
 
 from collections.abc import Iterator
@@ -11,17 +14,18 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
 
-from .. import __version__
 from ..rules.keys import KEY_BYTES, Layout
 from ..rules.settings import Mode
 from ..rules.units import MIB
 
-VERSION = f"{__version__}+protocol.3"
+VERSION = "4"
+OTHER_PROTOCOL = 3  # The exit code of a keeper that was started for another.
 MAX_FRAME_BYTES = 16 * MIB
 MAX_KEYS = 500_000
 
 Keys = Annotated[
-    list[Annotated[bytes, msgspec.Meta(max_length=KEY_BYTES)]], msgspec.Meta(max_length=MAX_KEYS)
+    list[Annotated[bytes, msgspec.Meta(min_length=1, max_length=KEY_BYTES)]],
+    msgspec.Meta(max_length=MAX_KEYS),
 ]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Salt = Annotated[bytes, msgspec.Meta(max_length=16)]
@@ -91,6 +95,8 @@ class Hello(Message):
     pid: int
     engine_id: str = ""
     variables: dict[str, str] = {}
+    settings: dict[str, str] = {}  # The file's, as it last knew them.
+    can_replace: bool = False  # It can start a keeper of its own protocol.
 
 
 class Attach(Message):
@@ -100,6 +106,7 @@ class Attach(Message):
     again: bool = False  # The engine isn't new; it had lost its keeper.
     cores: list[Count] = []  # Of that NUMA node.
     pins: bool = False  # So a segment's pages come free only once this worker has let go.
+    spans_hosts: bool = False  # If it is a worker, it passes erasures on to the other hosts.
 
 
 class Lookup(Message):
@@ -175,13 +182,23 @@ class Clear(Message):
     namespace: str | None = None
     model_names: list[str] = []  # Spellings of one model's name.
     salt: Salt | None = None
+    thorough: bool = False  # From the engines too, and from files that aren't indexed.
+    unless_shared: bool = False  # Not if another server uses the namespace.
+    relayed: bool = False  # From another host, which tells the rest.
+    chains: list[int] = []  # Of requests in flight, which must store no more.
+
+    @property
+    def takes_all(self) -> bool:
+        return self.namespace is None and self.salt is None and not self.model_names
+
+    def matches_names(self, names: str) -> bool:
+        return not self.model_names or not set(names.split("\n")).isdisjoint(self.model_names)
+
+    def matches_model(self, layout: Layout) -> bool:
+        return self.namespace in (None, layout.namespace) and self.matches_names(layout.model)
 
     def matches(self, layout: Layout, salt: bytes) -> bool:
-        return (
-            self.namespace in (None, layout.namespace)
-            and self.salt in (None, salt)
-            and (not self.model_names or not layout.names.isdisjoint(self.model_names))
-        )
+        return self.salt in (None, salt) and self.matches_model(layout)
 
 
 class MakeRoom(Message):
@@ -214,6 +231,7 @@ class Welcome(Message):
 
 class Refused(Message):
     reason: str
+    other_protocol: bool = False
 
 
 class Done(Message):
@@ -223,6 +241,36 @@ class Done(Message):
 class Cleared(Message):
     ram_bytes: int
     disk_bytes: int
+    problems: list[str] = []  # What can't be shown to be gone.
+    folders: list[str] = []  # Where it looked.
+    pools: list[str] = []  # Likewise.
+    engines: list[str] = []  # The ids of those that are accounted for.
+    chains: list[int] = []
+
+    def add(self, other: "Cleared") -> None:
+        self.ram_bytes += other.ram_bytes
+        self.disk_bytes += other.disk_bytes
+        for name in ("problems", "folders", "pools", "engines", "chains"):
+            setattr(self, name, list(dict.fromkeys(getattr(self, name) + getattr(other, name))))
+
+
+class Erase(Message):
+    """To a scheduler: forget these. To a worker: pass it on. Each answers with `Erased`."""
+
+    order: int
+    request: Clear
+    reached: list[str] = []  # The ids of the engines that have answered so far.
+
+
+class Erased(Message):
+    order: int
+    result: Cleared
+
+
+class Remember(Message):
+    """The settings file, for the next keeper to have should it vanish."""
+
+    settings: dict[str, str]
 
 
 class Found(Message):
@@ -271,6 +319,11 @@ class Status(Message):
     divergence_lost_tokens: int | None
     unified_memory: bool
     ram_mapped_bytes: int
+    memory_spare_bytes: int  # What the cache could take, whatever its share.
+    unreadable_files: int
+    other_folders: dict[str, int]  # What each earlier cache folder still holds.
+    vanished_settings: dict[str, str]  # Those that hold though the file is gone.
+    keeper_version: str
 
 
 class Map(Message):
@@ -301,15 +354,15 @@ Request = (
     | Unmapped
     | Report
     | Clear
+    | Erased
     | MakeRoom
     | Reload
     | GetStatus
     | GetChanges
     | Stop
 )
-Reply = (
-    Welcome | Refused | Done | Cleared | Found | Changes | Granted | Status | Map | Unmap | Alive
-)
+Push = Map | Unmap | Alive | Erase | Remember
+Reply = Welcome | Refused | Done | Cleared | Found | Changes | Granted | Status | Push
 DAMAGED = "a saved copy is damaged"
 
 M = TypeVar("M", bound=Message)

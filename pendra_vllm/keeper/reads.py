@@ -6,7 +6,7 @@ from functools import partial
 from typing import Protocol
 
 from ..tiers.context import Tally
-from ..tiers.disk import DiskTier
+from ..tiers.disk import DiskTier, Outcome
 from ..tiers.folder import Run
 from ..tiers.ram import RamTier
 from ..tiers.shelf import Copy
@@ -19,7 +19,7 @@ class Waiter(Protocol):
     def wants_read(self) -> bool:
         """Asked in the reading thread, just before it begins."""
 
-    def read_ended(self, read: "Read", verified: bool | None) -> None: ...
+    def read_ended(self, read: "Read", outcome: Outcome) -> None: ...
 
 
 @dataclass(eq=False)
@@ -54,10 +54,10 @@ class Reads:
         reads = (read for copy in copies for read in self._by_copy.get(copy, ()))
         return {read for read in reads if read.shards & bit}
 
-    def _ended(self, read: Read, verified: bool | None) -> None:
+    def _ended(self, read: Read, outcome: Outcome) -> None:
         for copy in read.copies:
             copy.filling &= ~read.shards
-            if verified:
+            if outcome is Outcome.DONE:
                 copy.missing &= ~read.shards
                 copy.savable = True
             if others := [other for other in self._by_copy.pop(copy) if other is not read]:
@@ -65,7 +65,7 @@ class Reads:
         self._tally.journal.note(read.run.header.layout.namespace, (c.key for c in read.copies))
         self._ram.release(read.copies)
         for waiter in read.waiters:
-            waiter.read_ended(read, verified)
+            waiter.read_ended(read, outcome)
 
 
 def _slots(read: Read) -> dict[int, list[memoryview]]:

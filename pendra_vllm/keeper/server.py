@@ -1,8 +1,7 @@
-"""The keeper process: its lock, socket and clock."""
+"""The keeper process: its socket, its loop and its records."""
 
 import asyncio
 import contextlib
-import fcntl
 import gc
 import logging
 import os
@@ -20,11 +19,14 @@ import aiofiles
 import msgspec
 
 from ..rules.budgets import WriteBudget
+from ..tiers.folder import Folder
 from . import host
 from .cache import Cache
 from .connection import Connection
-from .governor import Governor, Host
-from .home import NO_KEEPER, Home, locked, write_atomically
+from .doorway import AlreadyRunning, Doorway
+from .governor import Governor
+from .home import Home, write_atomically
+from .readings import Readings
 from .service import Service
 from .threads import ThreadJobs, threads_for
 
@@ -32,11 +34,8 @@ logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
 RECORD_SECONDS = 60.0
+COLLECTED_BLOCKS = 200_000  # With more, a full garbage collection would hold lookups up.
 THREADS = threads_for(len(os.sched_getaffinity(0)))
-
-
-class AlreadyRunning(OSError):
-    pass
 
 
 def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> NoReturn:
@@ -45,88 +44,133 @@ def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> NoReturn:
     os._exit(1)
 
 
-def _listen(home: Home) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    home.socket_file.unlink(missing_ok=True)
-    with home.socket_address() as address:
-        listener.bind(address)
-        os.chmod(address, 0o600)
-    listener.listen(256)
-    listener.setblocking(False)
-    return listener
-
-
 async def _accept(listener: socket.socket, service: Service) -> None:
-    while True:
+    with listener:
+        while True:
+            try:
+                client, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError as error:
+                logger.warning("Can't accept a client: %s", error)
+                await asyncio.sleep(1)
+                continue
+            credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            if struct.unpack("iII", credentials)[1] in (0, os.geteuid()):
+                Connection(client, service)
+            else:
+                client.close()
+
+
+class _Process:
+    def __init__(self, home: Home, doorway: Doorway, variables: Mapping[str, str] | None) -> None:
+        self._home, self._doorway = home, doorway
+        self._record = home.state / "disk-writes.json"  # So that a restart refills no budget.
+        self._loop = asyncio.get_running_loop()
+        self._jobs = ThreadJobs(THREADS)
+        self._cache = Cache(host.steady_time, time.time, self._jobs)
+        readings = Readings(
+            home.path,
+            partial(host.read_memory, host.memory_cgroups()),
+            home.read_file_if_any,
+            host.read_drive,
+            self._open_folder,
+            home.used_folders(),
+        )
+        self._service = Service(self._cache, Governor(self._cache, readings, variables))
+        self._service.on_housekeeping_due = self._plan_housekeeping
+        self._jobs.after_some = self._service.advance
+        self._accepting: asyncio.Task[None] | None = None
+        self._is_mending = self._is_planned = False
+
+    def _open_folder(self, path: Path) -> Folder:
+        folder = Folder(path)
         try:
-            client, _ = await asyncio.get_running_loop().sock_accept(listener)
-        except OSError as error:
-            logger.warning("Can't accept a client: %s", error)
-            await asyncio.sleep(1)
-            continue
-        credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        if struct.unpack("iII", credentials)[1] in (0, os.geteuid()):
-            Connection(client, service)
-        else:
-            client.close()
+            self._home.note_folders([path])
+        except OSError:  # No copy may go where `clear` wouldn't look.
+            folder.close()
+            raise
+        return folder
 
+    def _plan_housekeeping(self) -> None:
+        """A timer runs after the sockets that are ready, so each slice lets lookups in."""
 
-async def _serve(
-    home: Home, listener: socket.socket, own_variables: Mapping[str, str] | None
-) -> NoReturn:
-    loop = asyncio.get_running_loop()
-    loop.set_exception_handler(_crash)
-    jobs = ThreadJobs(THREADS)
-    cache = Cache(time.time, jobs)
-    record = home.state / "disk-writes.json"  # So that a restart doesn't refill the day's budget.
-    with contextlib.suppress(OSError, ValueError):
-        async with aiofiles.open(record, "rb") as file:
-            spent = msgspec.json.decode(await file.read(), type=tuple[float, float])
-        cache.saver.budget = WriteBudget(0, *spent)
-    read_memory = partial(host.read_memory, host.memory_cgroups())
-    readings = Host(home.path, home.read_file, read_memory, host.read_drive)
-    service = Service(cache, Governor(cache, readings, own_variables))
-    jobs.after_some = service.advance
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, service.stop)
-    accepting = asyncio.create_task(_accept(listener, service))
-    accepting.add_done_callback(lambda task: task.result())
-    logger.info("The keeper for %s is up, as pid %d.", home.path, os.getpid())
+        def housekeep() -> None:
+            self._is_planned = False
+            self._service.housekeep()
 
-    def save_record() -> None:
-        budget = cache.saver.budget
-        write_atomically(record, f"[{budget.spent}, {budget.spent_at}]")
+        if not self._is_planned:
+            self._is_planned = True
+            self._loop.call_later(0, housekeep)
 
-    recorded_bytes, recorded_at = 0, 0.0
-    while not service.has_stopped():
-        await asyncio.sleep(TICK_SECONDS if service.stop_by is None else 0.01)
-        service.tick()
-        written = cache.tally.disk_written_bytes
-        if written > recorded_bytes and time.time() - recorded_at > RECORD_SECONDS:
-            recorded_bytes, recorded_at = written, time.time()
-            jobs.run("chores", save_record, lambda _: None)
-    with contextlib.suppress(OSError):
-        home.socket_file.unlink()
-        if cache.tally.disk_written_bytes:
-            save_record()
-    logger.info("Stopped.")
-    os._exit(0)  # A thread stuck on a dead drive must not keep the process, and its RAM.
+    def _mend(self, folders: list[Path]) -> socket.socket | None:
+        """In a thread."""
+        listener = self._doorway.mend()
+        with contextlib.suppress(OSError):
+            self._home.note_folders(folders)
+        return listener
+
+    def _listen(self, listener: socket.socket | OSError | None) -> None:
+        self._is_mending = False
+        if isinstance(listener, AlreadyRunning):  # `clear` would reach only the other one.
+            self._service.stop()
+        elif isinstance(listener, socket.socket):
+            if self._accepting is not None:
+                logger.warning("The socket had been deleted, and is made again.")
+                self._accepting.cancel()
+            self._accepting = asyncio.create_task(_accept(listener, self._service))
+            self._accepting.add_done_callback(lambda task: task.cancelled() or task.result())
+
+    async def _load_record(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            async with aiofiles.open(self._record, "rb") as file:
+                spent, at = msgspec.json.decode(await file.read(), type=tuple[float, float])
+            budget = self._cache.saver.budget
+            budget.spent, budget.spent_at = spent, self._cache.clock() - max(time.time() - at, 0)
+
+    def _save_record(self, budget: WriteBudget) -> None:
+        at = time.time() - (self._cache.clock() - budget.spent_at)
+        write_atomically(self._record, f"[{budget.spent}, {at}]")
+
+    def _leave(self) -> None:
+        self._doorway.close()
+        if self._cache.tally.disk_written_bytes:
+            self._save_record(self._cache.saver.budget)
+
+    async def serve(self, listener: socket.socket | None) -> NoReturn:
+        cache, service = self._cache, self._service
+        await self._load_record()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self._loop.add_signal_handler(number, service.stop)
+        self._listen(listener)
+        logger.info("The keeper for %s is up, as pid %d.", self._home.path, os.getpid())
+        recorded_bytes, recorded_at, collected_at = 0, float("-inf"), cache.clock()
+        while not service.has_stopped():
+            await asyncio.sleep(TICK_SECONDS if service.stop_by is None else 0.01)
+            service.tick()
+            if not self._is_mending and service.stop_by is None:
+                self._is_mending, folders = True, [disk.folder.root.parent for disk in cache.disks]
+                self._jobs.run("home", partial(self._mend, folders), self._listen)
+            now, written = cache.clock(), cache.tally.disk_written_bytes
+            if written > recorded_bytes and now - recorded_at > RECORD_SECONDS:
+                recorded_bytes, recorded_at = written, now
+                self._jobs.run("chores", partial(self._save_record, cache.saver.budget), bool)
+            if now - collected_at > RECORD_SECONDS and cache.blocks() < COLLECTED_BLOCKS:
+                collected_at = now
+                gc.collect()
+        with contextlib.suppress(OSError):  # A timeout too.
+            await asyncio.wait_for(asyncio.to_thread(self._leave), 5)
+        logger.info("Stopped.")
+        os._exit(0)  # A thread stuck on a dead drive must not keep the process, and its RAM.
 
 
 def run(home: Home, own_variables: Mapping[str, str] | None) -> NoReturn:
     """`own_variables` are those of `pendra-vllm keeper`; a self-started keeper has none."""
+
+    async def serve() -> NoReturn:
+        asyncio.get_running_loop().set_exception_handler(_crash)
+        await _Process(home, doorway, own_variables).serve(listener)
+
     home.settings(own_variables or {})
-    home.create()
-    try:
-        lock = os.open(home.lock_file, os.O_RDWR | os.O_CREAT, 0o600)
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # One with another host_id has another lock, so only its socket shows that it runs here.
-        with locked(home.state / "start.lock"):
-            with contextlib.suppress(*NO_KEEPER), home.connect(timeout=1):
-                raise BlockingIOError
-            listener = _listen(home)
-    except BlockingIOError:
-        raise AlreadyRunning(f"A keeper is already running for {home.path}.") from None
+    listener = (doorway := Doorway(home)).mend()
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     # Shared memory counts against all who map it. A dead keeper is a miss; a dead engine isn't.
@@ -134,4 +178,5 @@ def run(home: Home, own_variables: Mapping[str, str] | None) -> NoReturn:
         Path("/proc/self/oom_score_adj").write_text("1000")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     gc.freeze()  # Or each full collection walks all that was imported.
-    asyncio.run(_serve(home, listener, own_variables))
+    gc.set_threshold(*gc.get_threshold()[:2], 2**30)
+    asyncio.run(serve())

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterable
 
-from ..rules.budgets import NO_SPARE_MEMORY
+from .. import __version__
+from ..rules.budgets import NO_BUFFER, NO_SPARE_MEMORY, ram_share
 from ..rules.settings import MODES, Share
 from .cache import Cache
 from .governor import Governor
@@ -88,22 +89,28 @@ def build_status(cache: Cache, governor: Governor, ledger: Ledger) -> Status:
     ram.limit_source = "automatic" if setting == "auto" else "set by you" if setting else "off"
     if isinstance(setting, Share):
         ram.limit_source = f"{setting.percent:g}% of memory"
-    if mode != "off" and cache.ram.limit < governor.ram_share:
+    if mode != "off" and governor.spare < ram_share(governor.settings, governor.memory.total):
         ram.limit_source += "; less while other programs need the memory"
         ram.problem = None if cache.ram.limit else NO_SPARE_MEMORY
+    if (drives := governor.drives).ram_taken:
+        ram.limit_source += "; less the cache folder, which is in RAM"
 
     disk, tier = tiers["disk"], cache.disk
+    unreadable, error = tier.unreadable() if tier else (0, None)
     disk.held_bytes, disk.limit_bytes = tier.held if tier else 0, 0
     if mode == "memory+nvme":
-        disk.limit_bytes, disk.limit_source = tier.limit if tier else 0, governor.disk_budget.label
+        disk.limit_bytes, disk.limit_source = tier.limit if tier else 0, drives.budget.label
         disk.problem = (
-            governor.folder_problem
+            drives.problem
             or (tier.problem if tier else None)
             or ("A write to the drive hangs" if cache.saver.is_stuck() else None)
             or ("Reads from the drive hang, or are far behind" if tier and tier.is_behind else None)
-            or governor.disk_budget.problem
+            or drives.budget.problem
+            or (NO_BUFFER if governor.buffer_wanted and not cache.ram.capacity else None)
             or (WRITES_SPENT if cache.saver.is_out_of_budget() else None)
         )
+    if error and not disk.problem:
+        disk.problem = f"Cache files can't be read ({unreadable:,}): {error.strerror or error}"
 
     tally = cache.tally
     return Status(
@@ -112,14 +119,14 @@ def build_status(cache: Cache, governor: Governor, ledger: Ledger) -> Status:
         mode=mode,
         cache_dir=str(governor.cache_dir),
         pending_writes=cache.saver.pending_blocks + cache.leases.storing_blocks(),
-        indexed=tier is None or tier.indexed,
+        indexed=drives.is_ready and not drives.is_exploring and all(d.indexed for d in cache.disks),
         tiers=tiers,
         engines=engines,
         disk_written_bytes=tally.disk_written_bytes,
         disk_errors=tally.disk_errors,
         evictions=dict(tally.evictions),
         skipped_stores=dict(tally.skipped_stores),
-        settings_problem=governor.settings_problem,
+        settings_problem=governor.file.problem,
         host_variables=governor.host_variables,
         self_started=governor.self_started,
         memory_bytes=governor.memory.total,
@@ -127,4 +134,13 @@ def build_status(cache: Cache, governor: Governor, ledger: Ledger) -> Status:
         divergence_lost_tokens=ledger.lost_tokens(),
         unified_memory=any(engine.footprint.unified_memory for engine in engines),
         ram_mapped_bytes=cache.ram.mapped,
+        memory_spare_bytes=governor.spare,
+        unreadable_files=unreadable,
+        other_folders={
+            str(other.folder.root.parent): other.held
+            for other in cache.disks
+            if other is not tier and other.held
+        },
+        vanished_settings=dict(governor.file.entries) if governor.file.has_vanished else {},
+        keeper_version=__version__,
     )

@@ -11,12 +11,16 @@ from typing import Any
 from ..tiers.context import Lane, T
 from ..tiers.saver import WRITES_AT_ONCE
 
+REPORTS_AT_ONCE = 64
+
 
 def threads_for(cores: int) -> dict[Lane, int]:
     return {
         "read": min(max(cores, 4), 8),  # Each has megabytes in flight.
         "write": WRITES_AT_ONCE,
         "chores": 4,
+        "drive": 4,  # Each folder has one job there at a time.
+        "home": 1,
         "memory": min(max(cores // 2, 2), 8),  # One faults in about 2 GB/s, and prefill makes 6.
         "release": 2,
     }
@@ -47,8 +51,11 @@ class ThreadJobs:
 
     def _report(self) -> None:
         self._is_called = False
-        while self._ended:
+        for _ in range(min(len(self._ended), REPORTS_AT_ONCE)):
             self._ended.popleft()()
+        if self._ended and not self._is_called:
+            self._is_called = True
+            self._loop.call_later(0, self._report)
         self.after_some()
 
 

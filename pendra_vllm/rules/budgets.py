@@ -7,8 +7,10 @@ from .settings import Settings, Share
 from .units import DAY, GB, GIB, MIB, show_size
 
 BUFFER_PER_WORKER = 128 * MIB
+LAST_RESERVE = 256 * MIB  # What even the disk buffer leaves free.
 READY_PER_SHARD = 512 * MIB  # Kept faulted in while the disk holds copies that RAM doesn't.
 NO_SPARE_MEMORY = "Not enough free memory for the RAM cache right now"
+NO_BUFFER = "Not enough free memory to move copies to and from the disk right now"
 MAX_AUTO_CAP = 250 * GB
 MIN_AUTO_CAP = 8 * GB
 
@@ -19,6 +21,7 @@ class Capacity:
 
     total: int
     free: int
+    in_memory: bool = False  # A drive whose files are RAM, such as tmpfs.
 
 
 def ram_share(settings: Settings, total: int) -> int:
@@ -32,32 +35,48 @@ def ram_margin(total: int) -> int:
     return max(total // 10, GIB)
 
 
+def ram_limit(settings: Settings, total: int, spare: float) -> int:
+    return int(max(0, min(ram_share(settings, total), spare)))
+
+
 class RamBudget:
     """Drops at once under pressure, and grows back only after a calm spell: no see-saw."""
 
     CALM_SECONDS = 5.0
     WANTED_SECONDS = 30.0
     SLACK = 128 * MIB  # Left unused, so that noise in the reading costs no copies.
+    margin = staticmethod(ram_margin)
 
     def __init__(self) -> None:
         self._spare = math.inf
         self._lowest_since_change = math.inf
         self._changed_at = -math.inf
 
-    def limit(
-        self, settings: Settings, memory: Capacity, resident: int, now: float, wanted: int = 0
-    ) -> int:
+    def spare(self, memory: Capacity, resident: int, now: float, wanted: int = 0) -> int:
         """The cache itself takes `resident` bytes. Something else is about to take `wanted`."""
-        spare = memory.free + resident - wanted - ram_margin(memory.total)
+        spare = memory.free + resident - wanted - self.margin(memory.total)
         self._lowest_since_change = min(self._lowest_since_change, spare)
         if spare < self._spare:
             self._settle(spare - self.SLACK, now + (self.WANTED_SECONDS if wanted else 0))
         elif now - self._changed_at >= self.CALM_SECONDS:
             self._settle(max(self._spare, self._lowest_since_change - self.SLACK), now)
-        return int(max(0, min(ram_share(settings, memory.total), self._spare)))
+        return int(max(self._spare, 0))
 
     def _settle(self, spare: float, now: float) -> None:
         self._spare, self._lowest_since_change, self._changed_at = spare, math.inf, now
+
+
+class BufferBudget(RamBudget):
+    """The disk buffer may eat into the margin, but takes at most half of what is left."""
+
+    SLACK = 16 * MIB
+
+    @staticmethod
+    def margin(total: int) -> int:
+        return min(total // 4, LAST_RESERVE)
+
+    def size(self, wanted: int, memory: Capacity, resident: int, now: float) -> int:
+        return min(wanted, self.spare(memory, resident, now) // 2)
 
 
 @dataclass
@@ -106,6 +125,14 @@ def disk_budget(settings: Settings, drive: Capacity | None, held: int) -> DiskBu
         full = f"The drive is nearly full: {kept}" if drive.free <= keep_free else None
         return DiskBudget(max(room, 0), f"{label}; less, since {kept}", full)
     return DiskBudget(cap, label)
+
+
+def within_ram(disk: DiskBudget, drive: Capacity | None, ram: int) -> DiskBudget:
+    """Files that are RAM get at most half of its budget."""
+    if drive is None or not drive.in_memory or disk.limit <= ram // 2:
+        return disk
+    why = None if ram else "The cache folder is in RAM, and the RAM cache has no room"
+    return DiskBudget(ram // 2, "half of the RAM budget, since the cache folder is in RAM", why)
 
 
 def daily_writes(settings: Settings, drive: Capacity | None) -> float:

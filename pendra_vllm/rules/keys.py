@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
+from .units import PAGE, round_up
+
 KEY_BYTES = 24  # At most: a shorter block hash gives a shorter key.
 
 
@@ -18,12 +20,12 @@ class Layout(msgspec.Struct, frozen=True, array_like=True):
     slot_bytes: tuple[int, ...]  # One block's size in each shard.
 
     @property
-    def names(self) -> set[str]:
-        return set(self.model.split("\n"))
-
-    @property
     def block_bytes(self) -> int:
         return sum(self.slot_bytes)
+
+
+def slot_size(block_bytes: int) -> int:
+    return max(round_up(block_bytes), PAGE)
 
 
 def digest_of(facts: Mapping[str, object]) -> str:

@@ -1,18 +1,45 @@
 """What the tiers need from the process around them. Tests bring their own."""
 
-from collections import Counter
-from collections.abc import Callable
+import itertools
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Protocol, TypeVar
 
 from .journal import Journal
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
-Lane = Literal["read", "write", "chores", "memory", "release"]
+Lane = Literal["read", "write", "chores", "drive", "home", "memory", "release"]
+SLICE = 2048  # Blocks that one kind of housekeeping may handle between two lookups: a few ms.
 
 
 class Jobs(Protocol):
     def run(self, lane: Lane, work: Callable[[], T], then: Callable[[T | OSError], Any]) -> None:
         """Does `work` in a thread, and later calls `then` in the keeper's own."""
+
+
+class Slices:
+    """Long tasks for the keeper's loop, in order. Each yields where a lookup may come between."""
+
+    def __init__(self) -> None:
+        self._tasks: deque[Iterator[None]] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._tasks)
+
+    def add(self, task: Iterator[None]) -> None:
+        """A short one ends at once, unless others are ahead of it."""
+        self._tasks.append(task)
+        if len(self._tasks) == 1:
+            self.run()
+
+    def run(self) -> bool:
+        """One slice. Returns whether any are left."""
+        if self._tasks and not list(itertools.islice(self._tasks[0], 1)):
+            self._tasks.popleft()
+        return bool(self._tasks)
 
 
 class Tally:
@@ -24,3 +51,7 @@ class Tally:
         self.disk_errors: Counter[str] = Counter()
         self.disk_written_bytes = 0
         self.journal = Journal()
+
+    def note_disk_error(self, kind: str, error: OSError) -> None:
+        self.disk_errors[kind] += 1
+        logger.warning("Disk tier: %s error: %s", kind, str(error))

@@ -1,12 +1,14 @@
 """The one subfolder of `cache_dir` that is ours. Its methods block, so they run in threads."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Sequence
+import stat
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -28,8 +30,24 @@ class Run(msgspec.Struct, eq=False, gc=False):
     read_at: float  # Kept as its modification time.
 
 
+class Scan(msgspec.Struct):
+    """Of one bin."""
+
+    runs: list[Run] = []
+    damaged: int = 0
+    unreadable: int = 0
+    unreadable_bytes: int = 0
+    error: OSError | None = None  # Of the last that was unreadable.
+
+
 class FolderBusy(OSError):
     pass
+
+
+def is_lost(error: OSError) -> bool:
+    """Whether it shows that the file is gone or wrong. Any other error may pass."""
+    no_file = (errno.ENOENT, errno.ELOOP, errno.ESPIPE, errno.EISDIR)
+    return isinstance(error, runfile.Damaged) or error.errno in no_file
 
 
 def make_private(folder: Path) -> None:
@@ -72,32 +90,55 @@ class Folder:
         make_private(self._runs)
         return [e.name for e in os.scandir(self._runs) if e.is_dir(follow_symlinks=False)]
 
-    def scan_bin(self, bin_name: str) -> tuple[list[Run], int]:
-        """Its runs, and the count of damaged files. Those, and unfinished ones, are deleted."""
-        runs, damaged, unfinished = [], [], []
-        for file in os.listdir(self._runs / bin_name):
-            name = f"{bin_name}/{file}"
-            if file.endswith(runfile.TEMPORARY_SUFFIX):
-                unfinished.append(name)
-            elif file.endswith(_SUFFIX):
-                try:
-                    runs.append(self._describe(name))
-                except OSError:
-                    damaged.append(name)
-        self.delete([*damaged, *unfinished], [bin_name])
-        return runs, len(damaged)
+    def scan_bin(self, bin_name: str, is_known: Callable[[str], bool], stale_before: float) -> Scan:
+        """Deletes what is damaged or unfinished, and what is unreadable and older than that."""
+        scan, doomed = Scan(), []
+        with contextlib.suppress(FileNotFoundError):  # It went with its last file.
+            for file in os.listdir(self._runs / bin_name):
+                stem, suffix = os.path.splitext(name := f"{bin_name}/{file}")
+                if is_known(stem + _SUFFIX):
+                    continue
+                if suffix == runfile.TEMPORARY_SUFFIX or (
+                    suffix == _SUFFIX and not self._scan_file(name, scan, stale_before)
+                ):
+                    doomed.append(name)
+        try:
+            self.delete(doomed, [bin_name])
+        except OSError as error:
+            scan.unreadable, scan.error = scan.unreadable + len(doomed), error.with_traceback(None)
+            scan.damaged = 0  # Or each retry would count them again.
+        return scan
+
+    def _scan_file(self, name: str, scan: Scan, stale_before: float) -> bool:
+        """Whether it stays."""
+        try:
+            scan.runs.append(self._describe(name))
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            if is_lost(error):
+                scan.damaged += 1
+                return False
+            with contextlib.suppress(OSError):
+                if (found := os.lstat(self._runs / name)).st_mtime < stale_before:
+                    return False
+                scan.unreadable_bytes += found.st_size
+            scan.unreadable, scan.error = scan.unreadable + 1, error.with_traceback(None)
+        return True
 
     def _describe(self, name: str) -> Run:
         fd = os.open(self._runs / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
-            stat = os.fstat(fd)
+            if not stat.S_ISREG((found := os.fstat(fd)).st_mode):
+                raise runfile.Damaged("it is no plain file")
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead into the blocks.
-            header = runfile.read_header(fd, stat.st_size)
-            if os.fstat(fd).st_atime_ns != stat.st_atime_ns:  # Indexing it isn't using it.
-                os.utime(fd, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+            header = runfile.read_header(fd, found.st_size)
+            with contextlib.suppress(OSError):  # Indexing it isn't using it.
+                if os.fstat(fd).st_atime_ns != found.st_atime_ns:
+                    os.utime(fd, ns=(found.st_atime_ns, found.st_mtime_ns))
         finally:
             os.close(fd)
-        return Run(name, header, stat.st_size, stat.st_atime, stat.st_mtime)
+        return Run(name, header, found.st_size, found.st_atime, found.st_mtime)
 
     def next_name(self) -> str:
         """Doesn't block."""
@@ -125,12 +166,14 @@ class Folder:
     def read(self, run: Run, shard: int, first: int, slots: Sequence[memoryview]) -> None:
         runfile.read_blocks(f"{self._runs}/{run.name}", run.header, run.size, shard, first, slots)
 
-    def stamp(self, runs: Iterable[Run]) -> list[Run]:
+    def stamp(self, runs: Iterable[Run], wall_ahead: float) -> list[Run]:
         """Records their times for the next start. Returns those whose files are gone."""
         gone = []
         for run in runs:
             try:
-                os.utime(self._runs / run.name, (run.used_at, run.read_at))
+                os.utime(
+                    self._runs / run.name, (run.used_at + wall_ahead, run.read_at + wall_ahead)
+                )
             except FileNotFoundError:
                 gone.append(run)
         return gone

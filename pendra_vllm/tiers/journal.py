@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class Journal:
-    MAX_UNREAD = 2**22
+    MAX_UNREAD = 2**19
 
     def __init__(self) -> None:
         self._followers: dict[object, tuple[str, dict[bytes, None]]] = {}

@@ -10,8 +10,8 @@ from typing import Protocol
 
 from ..rules.budgets import segment_bytes
 from ..rules.keys import Layout
-from ..rules.units import MIB
-from .context import Tally
+from ..rules.units import KIB, MIB
+from .context import SLICE, Tally
 from .eviction import History, Tuner, marks_of
 from .ranking import Ranking
 from .segment import Segment
@@ -22,7 +22,9 @@ logger = logging.getLogger(__name__)
 SHARD_GRACE_SECONDS = 2.0  # How long a copy waits for its other shards.
 # A long write queue leaves leased copies at the oldest end. Evicting ahead pays for passing them.
 PASSES_PER_VICTIM = 16
-MAX_MOVED_AT_ONCE = 512 * MIB  # Compaction holds up every lookup.
+# In blocks of a slice: moving this many bytes counts as one, and looking at a segment as these.
+MOVED_BYTES_A_BLOCK, SEGMENT_COST = 16 * KIB, SLICE // 8
+Doomed = Callable[[Copy], bool]
 
 
 class SegmentWatcher(Protocol):
@@ -38,7 +40,9 @@ class RamTier:
         self.releases = 0  # Goes up whenever room may have come free.
         self.held = 0
         self.mapped = 0
+        self.is_shrinking = False  # `give_back` has slices to go.
         self.shelves: dict[str, Shelf] = {}
+        self._erasing: list[tuple[Doomed, str]] = []
         self._ranking: Ranking[Copy] = Ranking()
         self._tuner = Tuner()
         self._clock = clock
@@ -52,7 +56,9 @@ class RamTier:
         return max(self.limit, self.buffer)
 
     def shelf_for(self, layout: Layout) -> Shelf:
-        return self.shelves.setdefault(layout.namespace, Shelf(layout))
+        if layout.namespace not in self.shelves:
+            self.shelves[layout.namespace] = Shelf(layout)
+        return self.shelves[layout.namespace]
 
     def add(self, shelf: Shelf, prompts: Iterable[Mapping[bytes, bytes]]) -> None:
         """A copy for each new key of each prompt, with its salt. See `make_room` first."""
@@ -140,10 +146,11 @@ class RamTier:
             else:
                 passed += 1
 
-    def _evict_lowest(self, size: int, cause: str) -> bool:
+    def _evict_lowest(self, size: int, cause: str, most: int = SLICE) -> int:
+        """Returns how many went."""
         victims: list[Copy] = []
         for passed, copy in self._evictable(cause):
-            if size <= 0 and len(victims) >= passed // PASSES_PER_VICTIM:
+            if len(victims) == most or (size <= 0 and len(victims) >= passed // PASSES_PER_VICTIM):
                 break
             victims.append(copy)
             size -= copy.shelf.block_bytes
@@ -151,19 +158,43 @@ class RamTier:
             self.evict(victims, cause)
         else:  # They were only passing through the buffer.
             self._drop(victims)
-        return bool(victims)
+        return len(victims)
 
-    def expire(self, ttl: float) -> None:
-        self.evict(self._ranking.unused_since(self._clock() - ttl), "expired")
+    def expire(self, ttl: float) -> bool:
+        """A slice of it. Returns whether more is due."""
+        stale = list(itertools.islice(self._ranking.unused_since(self._clock() - ttl), SLICE))
+        self.evict(stale, "expired")
+        return len(stale) == SLICE
+
+    def erase(self, doomed: Doomed, cause: str) -> Iterator[None]:
+        """In slices."""
+        self._erasing.append((doomed, cause))
+        left = SLICE
+        for owners in [owners for h in self.shelves.values() for owners in h.owners.values()]:
+            for start in range(0, len(owners), SLICE):
+                if left <= 0:
+                    left = SLICE
+                    yield
+                some = owners[start : start + SLICE]
+                self.evict((c for c in some if c and not c.dropped and doomed(c)), cause)
+                left -= len(some)
+        self._erasing.remove((doomed, cause))
 
     def make_room(self, shelf: Shelf, slots: int) -> bool:
-        """Whether `shelf` now has that many free slots. If not, leases are in the way."""
-        shelf.wanted_at = self._clock()
-        while shelf.free_slots < slots:
-            if self.grow(shelf) or self._shed_segment(keep=shelf) is not None:
+        """Whether `shelf` now has that many free slots. If not, ask again when `releases` rises."""
+        shelf.wanted_at, left = self._clock(), SLICE + slots
+        while (lacking := slots - shelf.free_slots) > 0:
+            if self.grow(shelf):
                 continue
-            if not self._evict_lowest((slots - shelf.free_slots) * shelf.block_bytes, "full"):
+            if left <= 0:  # Another shelf is slow to give a segment up.
+                self.is_shrinking = True
                 return False
+            cost = self._shed_segment(left, keep=shelf) or self._evict_lowest(
+                lacking * shelf.block_bytes, "full", left
+            )
+            if not cost:
+                return False
+            left -= cost + SEGMENT_COST // 8
         return True
 
     def segment_slots(self, shelf: Shelf) -> int:
@@ -192,41 +223,54 @@ class RamTier:
         self._watcher.segment_added(shelf, segment)
         return True
 
-    def _remove_segment(self, shelf: Shelf, segment: Segment) -> int:
-        moved = shelf.remove_segment(segment)
-        self.mapped -= segment.size
-        segment.closed = True
-        self._watcher.segment_removed(shelf, segment)
-        return moved
+    def _empty_segment(self, shelf: Shelf, segment: Segment, left: int) -> int:
+        """Moves some copies out, and removes it after the last. Returns the slice's cost."""
+        each = 1 + shelf.block_bytes // MOVED_BYTES_A_BLOCK
+        copies = shelf.copies_in(segment, max(left // each, 1))
+        for doomed, cause in self._erasing:  # Or they could move to where it has already been.
+            self.evict((copy for copy in copies if not copy.dropped and doomed(copy)), cause)
+        shelf.move_out(segment, [copy for copy in copies if not copy.dropped])
+        if len(segment.free) == segment.slots:
+            shelf.remove_segment(segment)
+            self.mapped -= segment.size
+            segment.closed = True
+            self._watcher.segment_removed(shelf, segment)
+        return SEGMENT_COST + each * len(copies)
 
-    def _shed_segment(self, keep: Shelf | None = None) -> int | None:
+    def _shed_segment(self, left: int, keep: Shelf | None = None) -> int:
         for shelf in self.shelves.values():
             if shelf is not keep and (segment := shelf.spare_segment()):
-                return self._remove_segment(shelf, segment)
-        return None
+                return self._empty_segment(shelf, segment, left)
+        return 0
 
-    def shed_spare(self, shelf: Shelf, keep_slots: int) -> None:
-        moved = 0
-        while moved < MAX_MOVED_AT_ONCE and (segment := shelf.spare_segment()):
-            if shelf.free_slots - segment.slots < keep_slots:
-                return
-            moved += self._remove_segment(shelf, segment)
+    def shed_spare(self, shelf: Shelf, keep_slots: int) -> bool:
+        """A slice of it. Returns whether more is due."""
+        left = SLICE
+        while (segment := shelf.spare_segment()) and shelf.free_slots - segment.slots >= keep_slots:
+            if left <= 0:
+                return True
+            left -= self._empty_segment(shelf, segment, left)
+        return False
 
     def trim(self, cause: str) -> None:
         if self.held > self.limit:
-            self._evict_lowest(self.held - self.limit, cause)
+            self.is_shrinking |= self._evict_lowest(self.held - self.limit, cause) == SLICE
 
     def give_back(self, cause: str) -> None:
-        """Drops the oldest copies, and closes segments, until the budget is kept."""
+        """A slice of dropping the oldest copies, and closing segments, to keep the budget."""
+        self.releases += self.is_shrinking
+        self.is_shrinking, left = False, SLICE
         self.trim(cause)
-        moved = 0
-        while self.mapped > self.capacity and moved < MAX_MOVED_AT_ONCE:
-            if (shed := self._shed_segment()) is not None:
-                moved += shed
-            elif self.mapped - self.held > self._largest_segments():
-                return  # There is room enough, but every segment holds a lease just now.
-            elif not self._evict_lowest(4 * MIB, cause):
+        while self.mapped > self.capacity and left > 0:
+            if cost := self._shed_segment(left):
+                left -= cost
+            elif self.is_shrinking or self.mapped - self.held > self._largest_segments():
+                return  # There is room enough, or soon will be, but no segment is free of leases.
+            elif cost := self._evict_lowest(4 * MIB, cause):
+                left -= cost + SEGMENT_COST // 8
+            else:
                 return
+        self.is_shrinking |= left <= 0
 
     def _largest_segments(self) -> int:
         return sum(max((s.size for s in h.owners), default=0) for h in self.shelves.values())

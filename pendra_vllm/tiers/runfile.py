@@ -76,7 +76,7 @@ def read_header(fd: int, size: int) -> Header:
     blocks, sizes = len(header.keys), header.layout.slot_bytes
     if (
         min(sizes, default=0) <= 0
-        or max(map(len, header.keys)) > KEY_BYTES
+        or not all(0 < len(key) <= KEY_BYTES for key in header.keys)
         or len(header.checksums) != blocks * len(sizes) * _CHECKSUM_BYTES
         or size != round_up(end) + blocks * sum(sizes)
     ):

@@ -114,9 +114,18 @@ class Saver:
     def is_writing_to(self, disk: DiskTier) -> bool:
         return any(run.disk is disk for run in self._writing)
 
-    def cancel(self, doomed: Callable[[Copy], bool]) -> None:
+    def _close_all(self) -> None:
         for chain in list(self._gathering):
             self._close(chain)
+
+    def drop_backlog(self) -> None:
+        """Frees the slots of all that isn't being written."""
+        self._close_all()
+        while self._queue:
+            self._skip(self._queue.pop(), "backlog")
+
+    def cancel(self, doomed: Callable[[Copy], bool]) -> None:
+        self._close_all()
         for run in [run for run in self._queue if doomed(run.copies[0])]:
             self._queue.remove(run)
             self._retire(run)
@@ -131,6 +140,10 @@ class Saver:
             self._close(oldest.chain)
         if not self._queue or (disk := self.disk) is None:
             return
+        if all(now - run.written_from > STUCK_SECONDS for run in self._writing) and (
+            len(self._writing) == WRITES_AT_ONCE
+        ):
+            self.drop_backlog()  # Or it would keep half of the tier from newer copies.
         bound = max(min(self._ram.limit // 2, MAX_BACKLOG), self._ram.buffer)
         while self._queue and (self._backlog > bound or len(self._queue) > MAX_PENDING_RUNS):
             self._skip(self._queue.pop(), "backlog")
@@ -191,9 +204,8 @@ class Saver:
             return True
         self._writing[self._queue.pop(0)] = footprint(size)
         run.disk, run.written_from = disk, self._clock()
-        disk.in_flux += footprint(size)
         self.budget.spend(size)
-        name = disk.folder.next_name()
+        name = disk.begin_file(size)
         shards = [[c.view(shard) for c in run.copies] for shard in range(len(layout.slot_bytes))]
         work = partial(disk.folder.write, name, layout, salt, keys, shards)
         self._jobs.run("write", work, partial(self._written, run, disk, name, size))
@@ -207,8 +219,8 @@ class Saver:
         self._cancelled.discard(run)
         now = self._clock()
         if isinstance(header, OSError):
-            disk.in_flux -= footprint(size)
-            disk.note_error("write", header)
+            disk.end_file(name, size)
+            self._tally.note_disk_error("write", header)
             disk.problem = f"Can't write to the cache folder: {header.strerror or header}"
             self._paused_until = now + PAUSE_AFTER_ERROR_SECONDS
             self._skip(run, "error")
@@ -219,6 +231,6 @@ class Saver:
         if cancelled:
             disk.delete([saved])
         else:
-            disk.in_flux -= footprint(size)
             disk.add(saved)
+            disk.end_file(name, size)
         self._retire(run)

@@ -1,12 +1,14 @@
 """One namespace's copies in RAM, and the slots that they stand in."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Sequence
 
 import msgspec
 
 from ..rules.budgets import Intake
 from ..rules.keys import Layout
 from .eviction import History
+from .keymap import KeyMap
 from .ranking import Batch
 from .segment import Node, Segment
 
@@ -43,15 +45,15 @@ class Shelf:
         self.all_shards = (1 << len(layout.slot_bytes)) - 1
         self.nodes: dict[int, Node] = {}  # By shard.
         self.intake = Intake()
-        self.copies: dict[bytes, Copy] = {}
+        self.copies = KeyMap[Copy]()
         self.owners: dict[Segment, list[Copy | None]] = {}
         self.history = History(0)
         self.free_slots = 0
         self.wanted_at = float("-inf")
         self._roomy: dict[Segment, None] = {}
 
-    def held(self, keys: Iterable[bytes]) -> list[Copy]:
-        return list(filter(None, map(self.copies.get, keys)))
+    def held(self, keys: Sequence[bytes]) -> list[Copy]:
+        return self.copies.held(keys)
 
     def add_segment(self, segment: Segment) -> None:
         self.owners[segment] = [None] * segment.slots
@@ -84,15 +86,21 @@ class Shelf:
         candidates = (s for s in self.owners if not s.leases and s.slots <= self.free_slots)
         return min(candidates, key=lambda s: s.slots - len(s.free), default=None)
 
-    def remove_segment(self, segment: Segment) -> int:
-        """Moves its copies to other segments, and returns the bytes moved."""
-        self._roomy.pop(segment, None)
-        self.free_slots -= len(segment.free)
-        survivors = [copy for copy in self.owners.pop(segment) if copy is not None]
-        for copy in survivors:
+    def copies_in(self, segment: Segment, most: int) -> list[Copy]:
+        return list(itertools.islice(filter(None, self.owners[segment]), most))
+
+    def move_out(self, segment: Segment, copies: list[Copy]) -> None:
+        """Of a spare segment. New copies then go there last, so that it stays the emptiest."""
+        for copy in copies:
+            self._roomy.pop(segment, None)
             target, index = self._take_slot()
             for shard in range(len(segment.slot_bytes)):
                 target.slot(shard, index)[:] = copy.view(shard)
+            self.vacate(copy)
             copy.segment, copy.index = target, index
             self.owners[target][index] = copy
-        return len(survivors) * self.block_bytes
+
+    def remove_segment(self, segment: Segment) -> None:
+        """It must be empty."""
+        del self._roomy[segment], self.owners[segment]
+        self.free_slots -= segment.slots

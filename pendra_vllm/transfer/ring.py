@@ -15,9 +15,10 @@ RING_BYTES = 64 << 20  # Each way.
 class Ring:
     """Cells the size of a slot. Where nothing can be pinned, they take memory only once used."""
 
-    def __init__(self, device: Device, slot_bytes: int) -> None:
+    def __init__(self, device: Device, slot_bytes: int, free_bytes: int = 2**62) -> None:
+        """It takes an eighth of `free_bytes` at most, but two cells each way at least."""
         self.slot_bytes = slot_bytes
-        count = max(RING_BYTES // slot_bytes, 2)
+        count = max(min(RING_BYTES, free_bytes // 16) // slot_bytes, 2)
         self._memory = mmap.mmap(-1, 2 * count * slot_bytes, mmap.MAP_PRIVATE)
         for advice in (mmap.MADV_DONTDUMP, mmap.MADV_DONTFORK):
             self._memory.madvise(advice)

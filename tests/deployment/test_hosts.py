@@ -73,11 +73,20 @@ def test_one_model_across_two_hosts(request, host, tmp_path):
                 )
                 answer_comes_from({})
 
+                for asked in (host, other):
+                    on_both(lambda h: h.settle())
+                    assert "the pool of model" in asked.run("clear", "--model", "model").stdout
+                    left = on_both(lambda h: (h.status().tiers["ram"].held_bytes, h.files()))
+                    assert left == [(0, {})] * 2
+                    answer_comes_from({})
+
                 host.settle()
                 other.keeper().kill()
                 server.reset_pool()
                 answer_comes_from({})
                 assert server.metrics()["pendra_kv_load_failures_total"] == 1
+                done = host.run("clear", "--salt", "absent", check=False)
+                assert (done.returncode, str(other.home.path) in done.stderr) == (1, True)
                 shutil.rmtree(other.cache_dir)
                 other.start_keeper()
                 eventually(lambda: other.status().ram_mapped_bytes)

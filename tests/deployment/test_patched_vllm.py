@@ -1,4 +1,4 @@
-"""On a vLLM with every patch, no wrap is installed, and the hooks do their work."""
+"""On a vLLM with every patch, the hooks do the work of the wraps that they replace."""
 
 import shutil
 import subprocess
@@ -56,6 +56,6 @@ def test_the_wraps_step_aside_and_nothing_else_changes(host, tmp_path, patched):
             assert [server.complete(tokens, model="a").reused for _ in "ab"] == [0, 1024]
             server.post("/v1/unload_lora_adapter", {"lora_name": "a"})
         server.post("/collective_rpc", {"method": "reload_weights"})
-        assert server.complete(tokens).reused == 0
-        assert ("Pendra wraps" in server.log()) != patched
+        assert server.complete(tokens).reused == 1024, "they are the same weights"
+        assert ("Pendra wraps add_lora" in server.log()) != patched
     subscriber.closing.set()

@@ -2,8 +2,6 @@
 
 import socket
 import stat
-import subprocess
-import sys
 import time
 
 import pytest
@@ -16,13 +14,6 @@ from pendra_vllm.rules.units import MIB
 
 from ..support.borrower import BLOCK, Borrower, keys_of
 from ..support.host import Host, eventually, is_running
-
-OLD_KEEPER = """
-import sys
-from pendra_vllm.keeper import home, protocol, server
-protocol.VERSION = "0.0.1"
-server.run(home.Home.from_environ(), {} if sys.argv[1] == "service" else None)
-"""
 
 
 def test_a_self_started_keeper_exits_with_no_engine_and_no_copies(host):
@@ -48,27 +39,6 @@ def test_a_lone_engine_brings_its_own_environment(host):
     with Borrower(host, "a", {"PENDRA_KV_RAM": "32MiB"}) as third:
         assert host.status().tiers["ram"].limit_bytes == 32 * MIB
         assert third.tiers(keys) == "rrrr"
-
-
-@pytest.mark.parametrize("kind", ["self-started", "service"])
-def test_only_a_self_started_keeper_of_another_version_is_replaced(host, kind):
-    old = subprocess.Popen([sys.executable, "-c", OLD_KEEPER, kind], env=host.env)
-    eventually(host.home.socket_file.exists)
-    with Borrower(host, version="0.0.1") as engine:
-        engine.store(keys := keys_of("old", 4))
-    client = KeeperClient(host.home, {}, "scheduler", "new")
-    try:
-        if kind == "service":
-            assert not client.wait_until_connected(2)
-            assert "is version 0.0.1" in host.run("status", check=False).stderr
-            host.run("stop")
-        assert client.wait_until_connected(20)
-        assert old.wait(5) == 0
-        with Borrower(host) as engine:
-            eventually(lambda: engine.tiers(keys) == "dddd")
-    finally:
-        client.close()
-        old.kill()
 
 
 def test_with_an_external_keeper_engines_start_none(host):

@@ -1,6 +1,13 @@
-"""Block edges, odd requests, resets and weight updates."""
+"""Block edges, odd requests, resets and erasure."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
 import pytest
+
+from pendra_vllm.cli.clear import clear
+from pendra_vllm.keeper import protocol as p
+from pendra_vllm.rules.keys import salt_digest
 
 from ..support.host import eventually
 from ..support.models import model
@@ -66,6 +73,50 @@ def test_two_salts_share_nothing_and_each_hits_its_own(server):
     assert [server.complete(tokens, cache_salt=salt).reused for salt in "abc"] == [0, 1024, 0]
 
 
+def test_clear_takes_a_tenant_from_the_pool_too_and_leaves_the_others(server):
+    host, tokens = server.host, prompt("tenants", 330)
+    host.run("clear")
+    cold = [server.complete(tokens, cache_salt=salt) for salt in ("acme", "other")]
+    held = host.settle().tiers["gpu"].held_bytes
+    assert "the pool of model" in host.run("clear", "--salt", "acme").stdout
+    eventually(lambda: host.status().tiers["gpu"].held_bytes < held, what="an idle engine's pool")
+    assert len(host.files()) == 1
+    assert server.complete_from(tokens, cache_salt="other")[1] == {"gpu": 320}
+    again = server.complete(tokens, cache_salt="acme")
+    assert (again.reused, again.agrees_with(cold[0])) == (0, True)
+    host.run("clear", "--model", "model")
+    assert server.complete(tokens, cache_salt="other").reused == 0
+
+
+def test_a_request_in_flight_at_a_clear_finishes_and_leaves_nothing(server):
+    host, tokens = server.host, prompt("in flight", 3300)
+    host.run("clear")
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(server.complete, tokens, cache_salt="acme", max_tokens=400)
+        eventually(lambda: host.status().tiers["ram"].held_bytes)
+        assert not clear(host.home, p.Clear(salt=salt_digest("acme"), thorough=True)).problems
+        assert not running.done()
+        reply = running.result().tokens
+    assert (host.settle().tiers["ram"].held_bytes, host.files()) == (0, {})
+    answer = server.complete(tokens + reply[:-4], cache_salt="acme")
+    assert (answer.reused, answer.tokens) == (0, reply[-4:])
+
+
+def test_clear_names_a_frozen_engine_and_exits_1(server):
+    host, tokens = server.host, prompt("frozen engine", 100)
+    server.complete(tokens)
+    engine = psutil.Process(host.settle().engines[0].pid)
+    engine.suspend()
+    try:
+        done = host.run("clear", check=False)
+    finally:
+        engine.resume()
+    assert (done.returncode, f"pid {engine.pid} didn't answer" in done.stderr) == (1, True)
+    assert f"pid {engine.pid}" in host.run("stop").stdout
+    host.await_engines()
+    assert server.complete(tokens).reused == 0
+
+
 @pytest.mark.slow
 def test_a_working_set_far_over_both_tiers(server):
     host = server.host
@@ -113,36 +164,6 @@ def test_a_pause_succeeds_with_a_frozen_keeper_and_its_copies_are_not_served(ser
         keeper.resume()
     server.host.await_engines()
     assert server.complete(tokens).reused == 0
-
-
-@pytest.mark.slow
-def test_after_a_weight_update_old_copies_never_return(host, tmp_path):
-    from safetensors.torch import load_file, save_file
-
-    tokens, updated = prompt("update"), tmp_path / "updated"
-    updated.mkdir()
-    for path in model("llama").glob("*.json"):
-        (updated / path.name).write_bytes(path.read_bytes())
-    weights = load_file(model("llama") / "model.safetensors")
-    changed = {k: v.flip(0).contiguous() if "v_proj" in k else v for k, v in weights.items()}
-    save_file(changed, updated / "model.safetensors")
-    with Server(host, model("llama")) as server:
-        old = server.complete(tokens)
-        server.post("/sleep", params={"level": 1})  # With its stores still in flight.
-        server.post("/wake_up")
-        server.complete(tokens)  # The pool holds the old weights' blocks too.
-        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(updated)}}
-        server.post("/collective_rpc", reload)
-        new = server.complete(tokens)
-        assert (new.reused, new.agrees_with(old)) == (0, False)
-        server.reset_pool()
-        answer, tiers = server.complete_from(tokens)
-        assert (tiers, answer.agrees_with(new)) == ({"ram": 1024}, True)
-        host.settle()
-        assert not host.files()
-    with Server(host, model("llama")) as server:
-        answer = server.complete(tokens)
-        assert (answer.reused, answer.agrees_with(old)) == (0, True)
 
 
 @pytest.mark.slow

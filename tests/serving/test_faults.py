@@ -12,6 +12,7 @@ import pytest
 from pendra_vllm.rules.units import MIB
 
 from ..support.cgroups import slow_reads
+from ..support.hangs import hang_writes, hung_writes
 from ..support.host import eventually, is_running
 from ..support.models import model
 from ..support.server import Server, prompt
@@ -177,17 +178,26 @@ def test_when_every_write_fails_serving_goes_on_and_the_tier_shows_it(server):
     eventually(lambda: server.complete(prompt(time.time(), 100)) and recovered())
 
 
+def test_an_external_reset_under_a_hung_write_costs_no_ram_hit(server):
+    host = server.host
+    host.restart_keeper()
+    with hung_writes(host, lambda: server.complete(prompt("opens a bin", 100))):
+        server.complete(prompt("hangs", 100))
+        eventually(lambda: host.status().pending_writes)
+        server.reset_pool(reset_external=True)
+        assert host.status().pending_writes, "the write still hangs"
+        assert server.complete(prompt("hangs", 100)).reused == 0
+        server.finish_stores()
+        server.reset_pool()
+        assert server.complete_from(prompt("hangs", 100))[1] == {"ram": 96}
+    host.await_engines()
+
+
 @pytest.mark.slow
 def test_writes_that_never_return_cost_only_stores_and_the_tier_shows_it(server):
     host = server.host
     host.restart_keeper()
-    earlier = host.files()
-    server.complete(prompt("opens a bin", 100))
-    host.settle()
-    (first,) = host.files().keys() - earlier.keys()
-    pipes = [first.with_name(f"{number}.new") for number in (2, 3)]
-    for pipe in pipes:
-        os.mkfifo(pipe)  # The next two writes open these, and block.
+    pipes = hang_writes(host, lambda: server.complete(prompt("opens a bin", 100)))
     host.run("config", "set", "ram", "1MiB")  # Which bounds the backlog at the buffer's size.
     for number in range(36):
         cold = server.complete(prompt(("flood", number), 1000), max_tokens=1)
@@ -224,9 +234,8 @@ def segments_mapped_by(process):
     return Path(f"/proc/{process.pid}/maps").read_text().count("memfd:pendra-kv")
 
 
-@pytest.mark.slow
-def test_kill_9_leaves_nothing_behind_and_what_was_saved_is_found(host):
-    rounds = 5
+@pytest.mark.parametrize("rounds", [1, pytest.param(5, marks=pytest.mark.slow)])
+def test_kill_9_leaves_nothing_behind_and_what_was_saved_is_found(host, rounds):
     host.run("config", "set", "ram", "256MiB")
     shared_before, in_dev_shm = psutil.virtual_memory().shared, set(os.listdir("/dev/shm"))
     saved, cold = prompt("saved", 530), None

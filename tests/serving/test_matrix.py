@@ -60,10 +60,10 @@ class Row:
 ROWS = {
     "sliding window": Row("gemma3", quick=True),
     "mamba2 hybrid": Row("granite"),
-    "convolution hybrid": Row("lfm2"),
-    "lora": Row(flags=ADAPTERS, ask=partial(ask_text, model="two")),
+    "convolution hybrid": Row("lfm2", quick=True),
+    "lora": Row(flags=ADAPTERS, ask=partial(ask_text, model="two"), quick=True),
     "multimodal": Row("llava", "--skip-mm-profiling", plain=True, ask=ask_about_picture),
-    "tensor parallel": Row(flags="-tp 2", env=OWN_PROCESSES),
+    "tensor parallel": Row(flags="-tp 2", env=OWN_PROCESSES, quick=True),
     "pipeline parallel": Row(flags="-pp 2", env=OWN_PROCESSES),
     "data parallel, two api servers": Row(
         flags="-dp 2 --api-server-count 2",

@@ -134,6 +134,30 @@ def test_with_ram_off_a_long_prompt_loads_whole_from_disk(server, keeper_with):
         assert status.tiers["ram"].held_bytes <= status.tiers["ram"].limit_bytes
 
 
+def test_with_100_mib_to_spare_nothing_is_killed(host):
+    with limited("memory", ("memory.limit_in_bytes", "16G"), ("memory.max", "16G")) as (_, cgroup):
+        kind, folder = cgroup
+        with host, Server(host, model("wide"), "--max-num-batched-tokens", "256") as server:
+            cold = server.complete(prompt("tight", 2050), max_tokens=1)  # Its peak is behind it.
+            host.run("clear")
+            family = [host.keeper(), server.process, *server.process.children(recursive=True)]
+            host.run("config", "set", "mode", "off")
+            eventually(lambda: not host.status().ram_mapped_bytes)
+            for process in family:  # What they have so far stays on the account outside.
+                (folder / "cgroup.procs").write_text(str(process.pid))
+            limit = "memory.limit_in_bytes" if kind == "cgroup" else "memory.max"
+            (folder / limit).write_text(str(200 * MIB))
+            with eater(["sh", "-c", f'echo $$ > {folder}/cgroup.procs && exec "$@"', "sh"]) as eat:
+                eat(64 * MIB)
+                host.run("config", "unset", "mode")
+                host.restart_keeper()
+                for number in range(3):
+                    server.complete(prompt(("tight", number), 2050), max_tokens=1)
+                assert server.complete(prompt("tight", 2050), max_tokens=1).agrees_with(cold)
+                assert host.status().ram_mapped_bytes < 40 * MIB
+                assert host.json("config", "get", "ram")["bytes"] == 0
+
+
 @pytest.mark.slow
 def test_room_is_made_before_a_sleep_and_before_a_model_loads(server, limit, keeper_with):
     """On the CPU the model shares the host's memory, as on a GPU with unified memory."""

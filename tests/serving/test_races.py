@@ -12,7 +12,6 @@ from ..support.models import model
 from ..support.server import Server, prompt
 from ..support.storm import NEW_TOKENS, SMALL_POOL
 
-pytestmark = pytest.mark.slow
 COLD = {"cache_salt": "pendra-private-cold"}
 
 
@@ -45,6 +44,7 @@ def test_slow_copies_among_64_clients_harm_no_request_and_no_saved_block(host):
             assert answer.logprobs == pytest.approx(whole.logprobs[-4:], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_delayed_rank_holds_the_other_back_and_both_reuse_the_same(host):
     env = slow_copies.variables(1.5, rank=1) | {"VLLM_ENABLE_V1_MULTIPROCESSING": None}
     tokens = prompt("delayed rank")
@@ -62,6 +62,7 @@ def test_a_delayed_rank_holds_the_other_back_and_both_reuse_the_same(host):
         assert server.metrics()["pendra_kv_load_seconds_sum:ram"] > 0.75, "the delay applied"
 
 
+@pytest.mark.slow
 def test_a_disconnect_during_a_load_or_a_store_frees_its_blocks_and_spoils_nothing(host):
     tokens, env = prompt("left", 600), slow_copies.variables(2)
     with Server(host, model("llama"), *SMALL_POOL, *slow_copies.FLAGS, env=env) as server:
@@ -89,6 +90,7 @@ def test_a_disconnect_during_a_load_or_a_store_frees_its_blocks_and_spoils_nothi
         assert (tiers, answer.agrees_with(cold)) == ({"ram": 576}, True)
 
 
+@pytest.mark.slow
 def test_a_load_that_fails_after_its_head_landed_leaves_no_nan_behind(host):
     """Gemma 3's CPU kernel reads slots that it hasn't written, so a NaN there would spoil it."""
     head = prompt("lands", 530)

@@ -31,8 +31,12 @@ class Loan:
 
 
 class Worker:
-    def __init__(self, service, layout, shard, variables, counts):
+    def __init__(self, service, layout, shard, variables, counts, settings=None):
+        """With no shard, it is the engine's scheduler."""
         self.layout, self.shard, self.variables = layout, shard, variables
+        self.settings = settings or {}
+        self.orders = []
+        self.on_reply = {}
         self.loans = {}
         self.segments = {}
         self.answers = {}
@@ -42,7 +46,9 @@ class Worker:
         self._counts = counts
         self._ids = itertools.count(1)
         service.connect(self.peer)
-        assert isinstance(self.call(p.Hello(p.VERSION, "worker", 1, "", variables)), p.Welcome)
+        role = "scheduler" if shard is None else "worker"
+        hello = p.Hello(p.VERSION, role, 1, layout.namespace, variables, self.settings)
+        assert not isinstance(self.call(hello), p.Refused)
         self.call(p.Attach(layout, shard, pins=True))
 
     def call(self, message, id=None):
@@ -50,6 +56,10 @@ class Worker:
         self._service.handle(self.peer, id, message)
         self._service.advance()
         return self.answers.pop(id, None)
+
+    def ask(self, message, then):
+        self.on_reply[id := next(self._ids)] = then
+        self.call(message, id)
 
     def borrow(self, request):
         id = next(self._ids)
@@ -65,6 +75,12 @@ class Worker:
             assert all(other is not memory for other in lent), "a leased segment was taken back"
             memory.close()
             self.to_acknowledge.append(message.segment)
+        elif isinstance(message, p.Remember):
+            self.settings = message.settings
+        elif isinstance(message, p.Erase):
+            self.orders.append(message)
+        elif id in self.on_reply:
+            self.on_reply.pop(id)(message)
         elif (loan := self.loans.get(id)) is None:
             self.answers = {id: message}
         elif isinstance(message, p.Granted):

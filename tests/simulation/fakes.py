@@ -7,6 +7,8 @@ from unittest.mock import patch
 from pendra_vllm.tiers.folder import Folder
 
 DISK_FAULTS = {"full": errno.ENOSPC, "read-only": errno.EROFS, "broken": errno.EIO}
+DISK_FAULTS["out of descriptors"] = errno.EMFILE
+UNREADABLE = ("broken", "out of descriptors")
 
 
 class Jobs:
@@ -40,12 +42,17 @@ class Drive:
     def __init__(self, random, check_write):
         self.fault = None
         self.folders = []
+        self.damaged = set()  # The names of the only files that may be deleted as such.
         self._random = random
         self._check_write = check_write
 
     def _fail_if(self, *faults):
         if self.fault in faults:
             raise OSError(DISK_FAULTS[self.fault], self.fault)
+
+    def _sometimes_fail(self):
+        if self._random.random() < 0.3:
+            self._fail_if(*UNREADABLE)
 
     def _write(self, real, fd, buffers, offset):
         if self._random.random() < 0.5:
@@ -67,12 +74,28 @@ class Drive:
                     return super().write(name, layout, salt, keys, shards)
 
             def read(self, *args):
-                drive._fail_if("broken")
+                drive._fail_if(*UNREADABLE)
                 super().read(*args)
+
+            def list_bins(self):
+                drive._sometimes_fail()
+                return super().list_bins()
+
+            def scan_bin(self, name, is_known, stale_before):
+                drive._sometimes_fail()
+                self.may_discard = stale_before > 2e9  # A `clear` of everything.
+                return super().scan_bin(name, is_known, stale_before)
+
+            def _describe(self, name):
+                drive._sometimes_fail()
+                return super()._describe(name)
 
             def delete(self, names, bins=()):
                 if not bins:
                     drive._fail_if("read-only")
+                elif not self.may_discard:
+                    good = {name for name in names if name.endswith(".kv")} - drive.damaged
+                    assert not good, "a scan deleted a good file"
                 super().delete(names, bins)
 
             def close(self):

@@ -1,6 +1,7 @@
 """What the keeper's logic must do, and not do, to keep up with several ranks."""
 
 import dataclasses
+import itertools
 import os
 from collections import Counter
 from unittest.mock import patch
@@ -12,6 +13,9 @@ from pendra_vllm.keeper import protocol as p
 from pendra_vllm.rules.budgets import Capacity, Intake, RamBudget
 from pendra_vllm.rules.units import GIB, KIB
 from pendra_vllm.tiers import segment
+from pendra_vllm.tiers.context import SLICE
+from pendra_vllm.tiers.folder import Run
+from pendra_vllm.tiers.runfile import Header
 
 from ..support.borrower import keys_of
 from .engines import LAYOUTS, Worker
@@ -28,6 +32,7 @@ def world(tmp_path):
         for worker in world.engines.pop():
             world.service.disconnect(worker.peer)
             worker.close()
+        world.service.disconnect(world.schedulers.popitem()[1].peer)
         world.spare, world.now = GIB, world.now + 60
         world.engines = [[Worker(world.service, LAYOUTS[1], s, {}, world.counts) for s in (0, 1)]]
         set_to(world, ram="512MiB", disk_cap="1GB")
@@ -38,7 +43,7 @@ def world(tmp_path):
 
 def set_to(world, **settings):
     world.file |= settings
-    world.engines[0][0].call(p.Reload())
+    world.reload()
 
 
 def store(world, keys, private=False):
@@ -56,7 +61,7 @@ def test_ranks_share_one_read_and_no_event_looks_at_the_loads_that_wait(world):
     for keys in prompts:
         store(world, keys)
         world.come_to_rest()
-    world.cache.erase_ram(lambda *_: True, "cleared")
+    world.cache.slices.add(world.cache.ram.erase(lambda _: True, "cleared"))
     world.come_to_rest()
     for keys in prompts:
         for worker in world.engines[0]:
@@ -87,7 +92,7 @@ def test_with_no_ram_tier_a_slow_first_rank_leaves_the_next_its_time(world):
 def test_in_a_small_tier_each_rank_reads_only_its_own_shard(world):
     store(world, keys := keys_of("small", 4))
     world.come_to_rest()
-    world.cache.erase_ram(lambda *_: True, "cleared")
+    world.cache.slices.add(world.cache.ram.erase(lambda _: True, "cleared"))
     set_to(world, ram="1MiB")
     world.engines[0][0].borrow(p.Fetch(keys, False))
     run_jobs(world)
@@ -121,17 +126,47 @@ def test_what_a_slow_worker_has_yet_to_unpin_is_no_pressure_and_no_room(world):
     governor, limits = world.service.governor, []
     # Another program eats into the margin. What we give back stays taken, being pinned.
     memory = Capacity(10 * GIB, GIB - pinned // 3)
-    governor._host = dataclasses.replace(governor._host, read_memory=lambda: memory)
+    governor._readings = dataclasses.replace(governor._readings, read_memory=lambda: memory)
     with patch.object(RamBudget, "SLACK", 0):
         for _ in range(int(5 * sharing.UNPIN_SECONDS)):
             world.now += 1
             world.service.tick()
+            world.housekeep()
             run_jobs(world)
             limits.append(ram.limit)
     assert set(limits) == {pinned - pinned // 3}
     assert ram.unreturned == pinned - ram.mapped > 0
     ram.limit = pinned
     assert not ram.grow(world.engines[0][0].peer.shelf)
+
+
+@pytest.mark.parametrize("chore", ["clear", "half", "expiry"])
+def test_no_slice_of_a_large_chore_handles_more_than_a_few_thousand_blocks(world, chore):
+    def evicted():
+        return sum(sum(tier.values()) for tier in world.cache.tally.evictions.values())
+
+    cache, worker, blocks = world.cache, world.engines[0][0], 40_000
+    ram, shelf = cache.ram, worker.peer.shelf
+    with patch("pendra_vllm.tiers.ram.segment_bytes", lambda *_: 8 * 1024 * KIB):
+        assert ram.make_room(shelf, blocks)
+    ram.add(shelf, [dict.fromkeys(keys := keys_of("many", blocks), b"")])
+    for copy in shelf.held(keys):
+        copy.missing = 0
+    for start in range(0, blocks, 16):
+        header = Header(shelf.layout, b"", tuple(keys[start : start + 16]), b"")
+        cache.disk.add(Run(f"{start // 2048}/{start}.kv", header, 200_000, world.now, world.now))
+    counts = [evicted()]
+    if chore == "clear":
+        worker.call(p.Clear(thorough=True))
+    elif chore == "half":
+        set_to(world, ram="234MiB", disk_cap="250MB")
+    else:
+        world.now += 2 * 86_400
+        world.service.tick()
+    while counts.append(evicted()) or cache.needs_housekeeping or cache.slices:
+        world.service.housekeep()
+    assert counts[-1] - counts[0] >= blocks * (1 if chore == "half" else 2)
+    assert max(b - a for a, b in itertools.pairwise(counts)) <= 3 * SLICE
 
 
 def test_a_shard_is_first_touched_from_its_own_nodes_cores():

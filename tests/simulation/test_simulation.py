@@ -1,7 +1,7 @@
 import pytest
 
 from pendra_vllm.keeper import leases
-from pendra_vllm.tiers import ram, runfile
+from pendra_vllm.tiers import disk, folder, ram, runfile
 
 from .world import simulate
 
@@ -19,8 +19,19 @@ def test_the_invariants_hold(seed):
         (leases, "AFTERLIFE_SECONDS", 0),
         (runfile, "xxh3_64_digest", lambda data: bytes(8)),
         (ram.RamTier, "_evictable", lambda tier, cause: iter(())),
+        (disk, "is_lost", lambda error: True),
+        (folder, "is_lost", lambda error: True),
+        (leases.Leases, "ban", lambda leases, chains: None),
     ],
-    ids=["private saved", "dead worker's slots reused", "no checksums", "no eviction"],
+    ids=[
+        "private saved",
+        "dead worker's slots reused",
+        "no checksums",
+        "no eviction",
+        "a read error deletes",
+        "a scan error deletes",
+        "erased requests store on",
+    ],
 )
 def test_a_planted_fault_is_caught_and_names_its_seed(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)

@@ -18,12 +18,15 @@ from unittest.mock import patch
 
 from pendra_vllm.keeper import protocol as p
 from pendra_vllm.keeper.cache import Cache
-from pendra_vllm.keeper.governor import Governor, Host
+from pendra_vllm.keeper.governor import Governor
 from pendra_vllm.keeper.leases import AFTERLIFE_SECONDS
+from pendra_vllm.keeper.readings import Readings
 from pendra_vllm.keeper.service import Service
 from pendra_vllm.rules import budgets
-from pendra_vllm.rules.budgets import Capacity, RamBudget
+from pendra_vllm.rules.budgets import BufferBudget, Capacity, RamBudget
 from pendra_vllm.rules.units import GIB, KIB
+from pendra_vllm.tiers import runfile
+from pendra_vllm.tiers.disk import DiskTier
 from pendra_vllm.tiers.saver import GATHER_SECONDS
 
 from .audit import audit
@@ -32,7 +35,7 @@ from .fakes import DISK_FAULTS, Drive, Jobs, Killed
 
 OPERATIONS_PER_SEED = 5000
 MEMORY = 10 * GIB
-FAST = ("memory", "release")  # The lanes that a slow drive leaves alone.
+FAST = ("memory", "release", "home")  # The lanes that a slow drive leaves alone.
 SETTINGS = {
     "mode": ["memory+nvme"] * 8 + ["memory", "off"],
     "private": ["marked"] * 8 + ["all"],
@@ -49,13 +52,22 @@ WEIGHTS = {
     "end_request": 50,
     "run_job": 250,
     "tick": 80,
+    "housekeep": 60,
+    "answer_order": 10,
+    "get_status": 5,
+    "get_changes": 10,
+    "make_room": 1,
+    "distrust": 1,
+    "step_the_clock": 1,
+    "lose_the_settings": 1,
     "change_setting": 6,
     "change_pressure": 6,
     "change_drive": 6,
     "damage_a_file": 3,
     "start_engine": 6,
     "kill_engine": 3,
-    "clear": 1,
+    "clear": 2,
+    "reset": 1,
     "kill_keeper": 1,
     "come_to_rest": 2,
 }
@@ -65,9 +77,16 @@ class World:
     def __init__(self, seed, home, counts):
         self.random = random.Random(seed)
         self.home, self.counts = home, counts
-        self.now = 1e9
+        self.now, self.wall_ahead = 1e3, 1e9
         self.spare = 4 * 1024 * KIB
         self.file = {"disk_cap": "600KiB", "ram": "400KiB"}
+        self.file_is_lost = self.is_distrusting = False
+        self.erasures = Counter()  # By family. Its requests in flight end with each.
+        self.gone = (
+            set()
+        )  # Namespace and key of all that is erased, and that nobody has sent since.
+        self.sent_since = []  # For each `clear` under way.
+        self.schedulers, self.told = {}, {}
         self.public = set()  # Namespace and key of all that a request allowed on disk has named.
         self.drive = Drive(self.random, self.check_write)
         self.slow_until = 0
@@ -77,13 +96,15 @@ class World:
 
     def start_keeper(self):
         self.jobs = Jobs()
-        self.cache = Cache(lambda: self.now, self.jobs)
-        readings = Host(
+        self.cache = Cache(lambda: self.now, lambda: self.now + self.wall_ahead, self.jobs)
+        self.written_at = {}
+        readings = Readings(
             self.home,
-            lambda: dict(self.file),
             self.read_memory,
+            lambda: None if self.file_is_lost else dict(self.file),
             lambda _: Capacity(100 * GIB, 50 * GIB),
             self.drive.open_folder,
+            [self.home / "kvcache"],
         )
         self.service = Service(self.cache, Governor(self.cache, readings, {}))
         self.start_engine()
@@ -107,9 +128,34 @@ class World:
     def check_write(self, layout, keys, shards):
         for position, key in enumerate(keys):
             assert (layout.namespace, key) in self.public, "a private copy went to disk"
+            assert (layout.namespace, key) not in self.gone, "an erased copy went to disk"
             for shard, blocks in enumerate(shards):
                 assert blocks[position] == content(layout, shard, key), "wrong bytes went to disk"
         self.counts["blocks written"] += len(keys)
+
+    def check_eviction(self, runs, cause):
+        for run in runs:
+            if cause == "damaged" and not self.is_distrusting:
+                assert run.name in self.drive.damaged, "a good file was taken for damaged"
+            if cause == "expired":
+                age = self.now - self.written_at.get(run.name, -1e9)
+                assert age >= self.service.governor.settings.ttl, "a file expired early"
+
+    def check_gone(self, files=False):
+        for namespace, shelf in self.cache.ram.shelves.items():
+            held = {(namespace, copy.key) for copy in shelf.copies.values() if not copy.missing}
+            assert not held & self.gone, "an erased copy is in RAM"
+        for path in self.files() if files else ():
+            with path.open("rb") as file, contextlib.suppress(runfile.Damaged):
+                header = runfile.read_header(file.fileno(), path.stat().st_size)
+                saved = {(header.layout.namespace, key) for key in header.keys}
+                assert not saved & self.gone, "an erased copy is on disk"
+
+    def sent(self, worker, keys):
+        names = {(worker.layout.namespace, key) for key in keys}
+        self.gone -= names
+        for since in self.sent_since:
+            since |= names
 
     def files(self):
         return sorted(self.home.glob("kvcache/*/*/*/*"), key=lambda path: path.read_bytes()[:24])
@@ -129,9 +175,8 @@ class World:
         """Prompts share openings. Those of the last family are only ever private."""
         family, branch = self.random.randrange(7), self.random.randrange(3)
         length = self.random.randint(1, 24)
-        names = [f"{family}/{branch if i > 4 else 0}/{i}" for i in range(length)]
-        keys = [hashlib.sha256(name.encode()).digest()[:24] for name in names]
-        return keys, family == 6 or self.random.random() < 0.15, 10 * family + branch
+        chain = 100 * self.erasures[family] + 10 * family + branch
+        return _keys(family, branch, length), family == 6 or self.random.random() < 0.15, chain
 
     def store(self):
         """Of several requests at once, which may share blocks."""
@@ -139,13 +184,17 @@ class World:
         for _ in range(self.random.choice((1, 1, 3))):
             keys, private, chain = self.request()
             first = self.random.choice((0, 0, self.random.randrange(len(keys))))
-            spans.append((keys[first:], private, chain, first, bytes([chain // 10])))
+            spans.append((keys[first:], private, chain, first, bytes([chain % 100 // 10])))
+            self.sent(engine[0], keys)
         for worker in engine:
             worker.borrow(p.Reserve([p.Span(*span) for span in spans]))
 
     def load(self):
         engine, (keys, private, _) = self.random.choice(self.engines), self.request()
         tiers = engine[0].call(p.Lookup(keys, private)).tiers
+        self.sent(
+            engine[0], [key for key in keys if (engine[0].layout.namespace, key) not in self.gone]
+        )
         assert self.allows_disk(engine[0], private) or p.Tier.DISK not in tiers
         self.counts["disk hits"] += tiers.count(p.Tier.DISK)
         # Sometimes more than was found, as after an eviction since the lookup.
@@ -175,6 +224,7 @@ class World:
     def end_request(self):
         worker, (keys, private, chain) = self.random.choice(self.engines)[0], self.request()
         self.named(worker, keys, private)
+        self.sent(worker, keys)
         reused = self.random.randint(0, len(keys))
         worker.call(p.Used(keys, private, chain, reused, self.random.random() < 0.5))
 
@@ -206,16 +256,76 @@ class World:
             while worker.to_acknowledge:
                 worker.call(p.Unmapped(worker.to_acknowledge.pop()))
         self.service.tick()
+        self.housekeep()
         audit(self.cache)
+        self.check_gone()
+
+    def housekeep(self):
+        if self.cache.needs_housekeeping or self.cache.slices:
+            self.service.housekeep()
+
+    def run_jobs_of(self, lane):
+        jobs = self.jobs
+        while lane in (lanes := [job[0] for job in jobs.unstarted]):
+            jobs.start(lanes.index(lane))
+            jobs.report(-1)
+        self.service.advance()
+
+    def get_status(self):
+        status, cache = self.engines[0][0].call(p.GetStatus()), self.cache
+        assert status.tiers["ram"].held_bytes == cache.ram.held
+        assert status.tiers["disk"].held_bytes == (cache.disk.held if cache.disk else 0)
+        assert not status.unreadable_files or status.tiers["disk"].problem
+        self.counts["statuses with unreadable files"] += bool(status.unreadable_files)
+
+    def get_changes(self):
+        """What a follower has been told in all must be what the tiers hold."""
+        scheduler = self.schedulers[self.random.choice(self.engines)[0]]
+        told, namespace, more = (
+            self.told.setdefault(scheduler, {}),
+            scheduler.layout.namespace,
+            True,
+        )
+        while more:
+            changes = scheduler.call(p.GetChanges(False))
+            if changes.afresh:
+                told.clear()
+            told |= zip(changes.keys, changes.tiers, strict=True)
+            more = changes.more or self.service._followers._followers[scheduler.peer].changed
+        assert not any(told.get(key) for key in _keys(6, 0, 24)), "a private block was announced"
+        disk = self.cache.disk_for(scheduler.peer, private=False)
+        saved = {key for part in disk.runs_of(namespace).parts for key in part} if disk else set()
+        assert {key for key, tiers in told.items() if tiers & p.Tier.DISK} == saved
+        in_ram = (key for key, tiers in told.items() if tiers & p.Tier.RAM)
+        assert all(key in scheduler.peer.shelf.copies for key in in_ram)
+
+    def make_room(self):
+        self.engines[0][0].call(p.MakeRoom(self.random.choice((100, 4000)) * KIB))
+
+    def distrust(self):
+        self.is_distrusting = True
+        self.random.choice(self.engines)[0].call(p.Distrust(self.request()[0]))
+        self.is_distrusting = False
+
+    def step_the_clock(self):
+        self.wall_ahead += self.random.choice((-600, 600, -1e5, 1e5))
+
+    def lose_the_settings(self):
+        self.file_is_lost = True
 
     def change_setting(self):
         key = self.random.choice(list(SETTINGS))
         self.file[key] = self.random.choice(SETTINGS[key])
         self.check_disk_use()
+        self.reload()
+
+    def reload(self):
+        self.file_is_lost = False
         self.engines[0][0].call(p.Reload())
+        self.run_jobs_of("home")
 
     def change_pressure(self):
-        self.spare = self.random.choice((0, 60, 300, 4096, 4096)) * KIB
+        self.spare = self.random.choice((0, 60, 300, 4096, 4096, 4096, 100 - GIB // KIB)) * KIB
 
     def change_drive(self):
         self.drive.fault = self.random.choice([None] * 8 + [*DISK_FAULTS, "short"])
@@ -225,6 +335,7 @@ class World:
     def damage_a_file(self):
         if files := self.files():
             path, how = self.random.choice(files), self.random.randrange(3)
+            self.drive.damaged.add(f"{path.parent.name}/{path.stem}.kv")
             if how == 0 or not path.stat().st_size:
                 path.unlink()
                 return
@@ -236,20 +347,55 @@ class World:
         if len(self.engines) < 3:
             layout, variables = self.random.choice(LAYOUTS), self.random.choice(ENGINE_VARIABLES)
             shards = range(len(layout.slot_bytes))
-            self.engines.append(
-                [Worker(self.service, layout, s, variables, self.counts) for s in shards]
+            scheduler, *workers = (
+                Worker(self.service, layout, shard, variables, self.counts, dict(self.file))
+                for shard in (None, *shards)
             )
+            self.engines.append(workers)
+            self.schedulers[workers[0]] = scheduler
 
     def kill_engine(self):
         for worker in self.engines.pop(self.random.randrange(len(self.engines))):
             self.service.disconnect(worker.peer)
             self.dying.append((self.now, worker))
+            if scheduler := self.schedulers.pop(worker, None):
+                self.service.disconnect(scheduler.peer)
         if not self.engines:
             self.start_engine()
 
     def clear(self):
+        """Of one tenant, or of all. Its schedulers answer when `answer_order` says."""
+        family = self.random.choice((None, *range(7)))
+        self.sent_since.append(since := set())
+
+        def cleared(result):
+            self.sent_since = [other for other in self.sent_since if other is not since]
+            self.counts["clears that failed" if result.problems else "clears"] += 1
+            if not result.problems:
+                families = range(7) if family is None else [family]
+                keys = {
+                    key for f in families for branch in range(3) for key in _keys(f, branch, 24)
+                }
+                self.gone |= {(of.namespace, key) for of in LAYOUTS for key in keys} - since
+                self.check_gone(files=True)
+
+        salt = None if family is None else bytes([family])
+        self.engines[0][0].ask(p.Clear(salt=salt, thorough=True), cleared)
+
+    def answer_order(self):
+        for scheduler in list(self.schedulers.values()):
+            while scheduler.orders:
+                salt = (order := scheduler.orders.pop()).request.salt
+                families = range(7) if salt is None else salt
+                chains = [100 * self.erasures[f] + 10 * f + n for f in families for n in range(3)]
+                self.erasures.update(families)
+                scheduler.call(p.Erased(order.order, p.Cleared(0, 0, chains=chains)))
+
+    def reset(self):
         worker = self.random.choice(self.engines)[0]
         worker.call(p.Clear(namespace=worker.layout.namespace))
+        while self.cache.slices:
+            self.service.housekeep()
         assert not any(worker.call(p.Lookup(self.request()[0], False)).tiers)
 
     def kill_keeper(self):
@@ -275,7 +421,7 @@ class World:
             *(w for _, w in self.dying),
         ):
             worker.close()
-        self.engines, self.dying = [], []
+        self.engines, self.dying, self.schedulers, self.sent_since = [], [], {}, []
 
     def come_to_rest(self):
         """With a healthy drive and no new work, everything must end, and the budgets hold."""
@@ -285,17 +431,21 @@ class World:
                 if loan.slots is not None:
                     self.finish(worker, loan)
                     until = max(until, self.now + 2 * GATHER_SECONDS)  # Its blocks may be written.
-            while self.jobs.unstarted or self.jobs.unreported:
+            self.answer_order()
+            while self.jobs.unstarted or self.jobs.unreported or self.cache.needs_housekeeping:
                 self.run_job()
+                self.housekeep()
             if self.now < until:
                 self.now += 0.5
                 self.tick()
         cache, ram = self.cache, self.cache.ram
         assert not (self.loans() or cache.leases.held or cache.leases.orphans), "a lease is stuck"
         assert not cache.saver.pending_blocks, "a write is stuck"
+        assert ram.buffer <= max(budgets.ram_margin(MEMORY) + self.spare, 0) // 2
+        self.check_gone(files=True)
         assert not cache.saver._finished and not self.service._owed
         assert not any(s.leases for shelf in ram.shelves.values() for s in shelf.owners)
-        assert ram.held <= ram.limit <= self.spare and ram.mapped <= ram.capacity
+        assert ram.held <= ram.limit <= max(self.spare, 0) and ram.mapped <= ram.capacity
         mode = self.file.get("mode")
         assert mode != "off" or not ram.mapped
         assert mode in (None, "memory+nvme") or not self.files()
@@ -317,6 +467,11 @@ class World:
         self.come_to_rest()
 
 
+def _keys(family, branch, length):
+    names = [f"{family}/{branch if i > 4 else 0}/{i}" for i in range(length)]
+    return [hashlib.sha256(name.encode()).digest()[:24] for name in names]
+
+
 def _bytes_under(folder):
     return sum(
         os.path.getsize(f"{at}/{name}") for at, _, names in os.walk(folder) for name in names
@@ -330,6 +485,15 @@ def _descriptors():
 
 def simulate(seed, operations=OPERATIONS_PER_SEED):
     """Returns counts of what happened. A failure names its seed."""
+
+    def evict(disk, runs, cause, real=DiskTier.evict):
+        world.check_eviction(gone := real(disk, runs, cause), cause)
+        return gone
+
+    def begin_file(disk, size, real=DiskTier.begin_file):
+        world.written_at[name := real(disk, size)] = world.now
+        return name
+
     counts = Counter()
     gc.collect()
     descriptors = _descriptors()
@@ -339,13 +503,19 @@ def simulate(seed, operations=OPERATIONS_PER_SEED):
         patch.object(budgets, "BUFFER_PER_WORKER", 160 * KIB),
         patch("pendra_vllm.keeper.reads.SHARED_FROM_BUFFERS", 1),
         patch.object(RamBudget, "SLACK", 16 * KIB),
+        patch.object(BufferBudget, "SLACK", 0),
+        patch.object(budgets, "LAST_RESERVE", 0),
+        patch.multiple("pendra_vllm.tiers.ram", SLICE=24, SEGMENT_COST=8),
+        patch("pendra_vllm.tiers.disk.SLICE", 48),
+        patch("pendra_vllm.keeper.changes.KEYS_AT_ONCE", 64),
+        patch.multiple(DiskTier, evict=evict, begin_file=begin_file),
         patch.object(budgets, "READY_PER_SHARD", 64 * KIB),
     ):
         try:
             world = World(seed, Path(home), counts)
             world.run(operations)
             world.close()
-            del world
+            world = None
             gc.collect()
             assert _descriptors() <= descriptors, "a descriptor leaked"
         except BaseException as error:

@@ -19,17 +19,22 @@ def keys_of(name, count):
 class Borrower:
     _chains = itertools.count(1)
 
-    def __init__(self, host, model="a", variables=None, version=p.VERSION):
+    def __init__(self, host, model="a", variables=None, version=p.VERSION, attach=True):
         self._segments = {}
         self.link = Link(host.home, self._on_push)
         try:
-            self.link.call(
-                p.Hello(version, "worker", os.getpid(), model, variables or {}), p.Welcome
-            )
-            self.link.call(p.Attach(Layout(model, model, model, (BLOCK,)), 0), p.Done)
+            engine_id = f"{model}-{next(self._chains)}"
+            hello = p.Hello(version, "worker", os.getpid(), engine_id, variables or {})
+            self.link.call(hello, p.Welcome)
+            self._layout = Layout(model, model, model, (BLOCK,))
+            if attach:
+                self.attach()
         except OSError:
             self.link.close()
             raise
+
+    def attach(self):
+        self.link.call(p.Attach(self._layout, 0), p.Done)
 
     def __enter__(self):
         return self

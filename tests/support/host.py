@@ -14,6 +14,7 @@ from pendra_vllm.cli.control import fetch_status
 from pendra_vllm.keeper.home import Home
 
 BIN = Path(sys.executable).parent
+KEEPER = "from pendra_vllm.cli.app import app; app(['keeper'])"
 
 
 def eventually(check, seconds=20, what=None):
@@ -55,7 +56,8 @@ class Host:
 
     def run(self, *args, check=True, **variables):
         command = [self.programs / "pendra-vllm", *map(str, args)]
-        done = subprocess.run(command, env=self.env | variables, capture_output=True, text=True)
+        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+        done = subprocess.run(command, env=self.env | variables, **options)
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return done
 
@@ -71,9 +73,12 @@ class Host:
     def keeper(self):
         return psutil.Process(eventually(self.status, what="a keeper").keeper_pid)
 
-    def start_keeper(self, *prefix, indexed=True, **variables):
+    def start_keeper(self, *prefix, indexed=True, before=None, **variables):
+        """`before` is code that its process runs first, to give it a faulty host."""
         with self.home.log_file.open("ab") as log:
             command = [*prefix, self.programs / "pendra-vllm", "keeper"]
+            if before:
+                command[-2:] = [sys.executable, "-c", f"{before}\n{KEEPER}"]
             self._keepers.append(subprocess.Popen(command, env=self.env | variables, stderr=log))
         eventually(
             lambda: (status := self.status()) and (status.indexed or not indexed), what="a keeper"

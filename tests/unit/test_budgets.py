@@ -53,7 +53,9 @@ class Machine:
     def tick(self, others, wanted=0):
         self.now += 0.25
         memory = Capacity(100 * GIB, 100 * GIB - others - self.held)
-        self.held = self.budget.limit(settings(), memory, self.held, self.now, wanted)
+        self.held = budgets.ram_limit(
+            settings(), memory.total, self.budget.spare(memory, self.held, self.now, wanted)
+        )
         return self.held
 
     def run(self, others, seconds):

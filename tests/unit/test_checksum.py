@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader.reload import record_metadata_for_reloadin
 
 from pendra_vllm.engine import checksum as module
 from pendra_vllm.engine import weights
-from pendra_vllm.engine.checksum import checksum
+from pendra_vllm.engine.checksum import checksum, fingerprint
 
 
 def build():
@@ -35,7 +35,7 @@ def small_chunks(monkeypatch):
 def test_it_is_pinned_and_leaves_the_random_state_alone():
     model, state = build(), torch.get_rng_state()
     model[0].wide = torch.arange(5_000_000).view(1, -1)  # One row, of more than a chunk.
-    assert checksum([model]) == "56df248e5f73c8530eacc927842ddfb7"
+    assert checksum([model]) == "b8a6840d42fbdfbe073ecfa06876d678"
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -55,6 +55,42 @@ def test_it_is_pinned_and_leaves_the_random_state_alone():
 def test_an_edit_changes_it(edit, small_chunks):
     edit((model := build())[0])
     assert checksum([model]) != checksum([build()])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda layer: layer.weight.data[3, 3].mul_(1.01),
+        lambda layer: layer.packed.view(torch.uint8)[-1, -1].add_(1),
+        lambda layer: layer.cos_sin_cache.neg_(),
+        lambda layer: layer.quant_method.config.scales[0].mul_(2),
+        lambda layer: setattr(layer, "eps", 0.1),
+        lambda layer: layer.register_forward_hook(lambda *_: None),
+        lambda layer: setattr(layer, "forward", lambda x: x),
+        lambda layer: layer.add_module("adapter", nn.Identity()),
+    ],
+)
+def test_the_fingerprint_changes_with_an_edit_and_not_with_activations(edit):
+    layer = (model := build())[0]
+    layer.hidden_states = torch.zeros(3)
+    before = fingerprint([model])
+    layer.hidden_states += 1
+    layer.kv_cache.zero_()
+    assert fingerprint([model]) == before
+    edit(layer)
+    assert fingerprint([model]) != before
+
+
+def test_packed_weights_are_told_by_the_function_that_holds_them():
+    record_metadata_for_reloading(model := build())
+    model[0].weight = nn.Parameter(torch.empty(0))
+    with pytest.raises(OSError, match="out of sight"):
+        fingerprint([model])
+    found = []
+    for _ in range(2):
+        model[0].cpu_linear = lambda x: x
+        found += [fingerprint([model]), fingerprint([model])]
+    assert found[0] == found[1] != found[2]
 
 
 def test_no_pattern_of_sign_flips_cancels(small_chunks):

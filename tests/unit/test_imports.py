@@ -9,7 +9,7 @@ from pathlib import Path
 import pendra_vllm
 
 PACKAGE = Path(pendra_vllm.__file__).parent
-KEEPER_CLIENT = {"keeper.client", "keeper.link", "keeper.protocol", "keeper.home"}
+KEEPER_CLIENT = {"keeper.client", "keeper.link", "keeper.protocol", "keeper.home", "keeper.host"}
 FRONT = {"cli", "console", "keeper", "transfer", "tiers", "rules"}
 MAY_IMPORT = {
     "cli": FRONT,

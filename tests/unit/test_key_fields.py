@@ -290,7 +290,7 @@ def test_prompts_that_vllm_hashes_alike_are_told_apart(config):
     assert len({unhashed_inputs(other, config) for other in others} - {None}) == len(others)
 
 
-def picture_hashes(config, value=0.0, length=6, is_embed=None, ready=True):
+def picture_hashes(config, value=0.0, length=6, is_embed=None, ready=True, encoder=""):
     pixels = media.MultiModalFieldElem(torch.full((2, 2), value), media.MultiModalBatchedField())
     item = media.MultiModalFeatureSpec(
         media.MultiModalKwargsItem({"pixel_values": pixels}),
@@ -301,14 +301,14 @@ def picture_hashes(config, value=0.0, length=6, is_embed=None, ready=True):
     )
     request = request_of([1] * 12, mm_features=[item])
     text, vllms = request.block_hashes[:2]
-    name_rendered_media(request, config)
+    name_rendered_media(request, config, encoder)
     assert request.block_hashes[0] == text
     return request.block_hashes[1], vllms
 
 
 def test_media_that_vllm_hashes_alike_are_told_apart(config):
     ours, vllms = picture_hashes(config, ready=False)
-    assert ours == vllms
+    assert ours == vllms != picture_hashes(config, ready=False, encoder="other weights")[0]
     changes = ({}, {"value": 1.0}, {"length": 8}, {"is_embed": torch.arange(6) > 0})
     named, hashed = zip(*(picture_hashes(config, **change) for change in changes), strict=True)
     assert (len(set(named)), set(hashed)) == (len(changes), {vllms})

@@ -1,5 +1,7 @@
 """Frames on the keeper's socket: whatever arrives, only messages or ProtocolError come out."""
 
+import hashlib
+import json
 from itertools import pairwise
 
 import msgspec
@@ -43,6 +45,20 @@ def test_frames_survive_any_split(cuts):
     assert feed(STREAM, cuts) == (FRAMES, False)
 
 
+def test_the_protocols_version_is_pinned_to_its_messages():
+    """If releases can no longer read each other, raise VERSION. Then pin the new digest."""
+    _, shapes = msgspec.json.schema_components([p.Request, p.Reply])
+    for shape in shapes.values():
+        shape.pop("description", None)
+    digest = hashlib.sha256(json.dumps(shapes, sort_keys=True).encode()).hexdigest()[:16]
+    assert (p.VERSION, digest) == ("4", "e7759b696492b4b8")
+
+
+def test_a_later_release_may_add_fields_at_a_messages_end():
+    frame = framed(msgspec.msgpack.encode([1, ["Lookup", [b"k"], False, "later"]]))
+    assert feed(frame) == ([(1, p.Lookup([b"k"], False))], False)
+
+
 def test_frames_survive_arriving_byte_by_byte():
     assert feed(STREAM, range(len(STREAM))) == (FRAMES, False)
 
@@ -66,7 +82,8 @@ REFUSED = {
     "unknown message": msgspec.msgpack.encode([1, ["Later"]]),
     "a reply": p.encode_frame(1, p.Done())[4:],
     "a long key": p.encode_frame(1, p.Lookup([bytes(25)], False))[4:],
-    "too many keys": p.encode_frame(1, p.Lookup([b""] * (p.MAX_KEYS + 1), False))[4:],
+    "an empty key": p.encode_frame(1, p.Lookup([b""], False))[4:],
+    "too many keys": p.encode_frame(1, p.Lookup([b"k"] * (p.MAX_KEYS + 1), False))[4:],
     "no word on privacy": msgspec.msgpack.encode([1, ["Lookup", []]]),
     "a negative shard": p.encode_frame(1, p.Attach(FRAMES[1][1].layout, -1))[4:],
     "not UTF-8": p.encode_frame(1, p.Clear("x"))[4:].replace(b"x", b"\xff"),
@@ -89,11 +106,11 @@ def test_a_frame_over_16_mib_is_refused_from_its_first_four_bytes(length, refuse
 @pytest.mark.parametrize(
     ("message", "shape"),
     [
-        (p.Hello("1.0", "tool", 7), ["Hello", "1.0", "tool", 7, "", {}]),
+        (p.Hello("1.0", "tool", 7), ["Hello", "1.0", "tool", 7, "", {}, {}, False]),
         (p.Welcome(7), ["Welcome", 7]),
         (p.Stop(), ["Stop"]),
         (p.Done(), ["Done"]),
-        (p.Refused("why"), ["Refused", "why"]),
+        (p.Refused("why"), ["Refused", "why", False]),
     ],
 )
 def test_the_messages_that_pass_between_releases_keep_their_shape(message, shape):
