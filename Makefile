@@ -60,6 +60,7 @@ bench-gpu: setup
 
 bench-parts: models
 	$(BIN)/python -m benchmarks.transfer
+	$(BIN)/python -m benchmarks.kernel
 	$(BIN)/python -m benchmarks.disk
 	$(BIN)/python -m benchmarks.keeper
 	$(BIN)/python -m benchmarks.index

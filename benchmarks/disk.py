@@ -21,17 +21,18 @@ import torch
 from vllm.v1.kv_offload.base import GPULoadStoreSpec
 from xxhash import xxh3_64_digest
 
-from pendra_vllm.engine.batches import Batches, Offer
-from pendra_vllm.engine.jobs import LoadOrder
-from pendra_vllm.engine.loads import DISK_STEP_BYTES, STEPS_AHEAD, Loads
-from pendra_vllm.engine.stores import Stores
-from pendra_vllm.keeper import protocol as p
-from pendra_vllm.keeper.home import Home
-from pendra_vllm.keeper.link import Link
+from pendra_vllm.engine.connector.jobs import LoadOrder
+from pendra_vllm.engine.connector.scheduler.batches import Batches, Offer
+from pendra_vllm.engine.connector.worker.loads import DISK_STEP_BYTES, STEPS_AHEAD, Loads
+from pendra_vllm.engine.connector.worker.stores import Stores
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.ipc.connection import Connection
+from pendra_vllm.ipc.home import Home
+from pendra_vllm.keeper.cache.write_behind import RUN_BYTES
 from pendra_vllm.keeper.server import THREADS, TICK_SECONDS
-from pendra_vllm.rules.keys import KEY_BYTES, Layout
+from pendra_vllm.rules.keys import KEY_BYTES, SlotLayout
+from pendra_vllm.rules.privacy import Reach
 from pendra_vllm.rules.units import GIB, MIB
-from pendra_vllm.tiers.runfile import MAX_RUN_BYTES
 from pendra_vllm.transfer.copier import Copier
 from pendra_vllm.transfer.cpu import CpuBatch, CpuRuntime
 from pendra_vllm.transfer.device import Device
@@ -43,7 +44,7 @@ from tests.support.host import Host
 from . import measure
 from .measure import BLOCK_BYTES, BLOCK_TOKENS, LAYERS, PAGE_BYTES, require
 
-LAYOUT = Layout("benchmark", "benchmark", "wide", (BLOCK_BYTES,))
+LAYOUT = SlotLayout("benchmark", "benchmark", "wide", (BLOCK_BYTES,))
 READERS = min(STEPS_AHEAD, THREADS["read"])
 BARE = "no keeper: raw, xxh3 and our copy"
 
@@ -74,12 +75,12 @@ class Worker:
         self._mappings = Mappings(device, pins=False)
         self._loads = Loads(copier, self._mappings)
         self._stores = Stores(copier, self._mappings)
-        self._link = Link(home, self._on_push)
-        self._link.call(p.Hello(p.VERSION, "worker", os.getpid(), "benchmark"), p.Welcome)
-        self._link.call(p.Attach(LAYOUT, shard=0), p.Done)
+        self._connection = Connection(home, self._on_push)
+        self._connection.call(p.Hello(p.VERSION, "worker", os.getpid(), "benchmark"), p.Welcome)
+        self._connection.call(p.Attach(LAYOUT, shard=0), p.Done)
         self.rest()
 
-    def _on_push(self, link: Link, push: p.Map | p.Unmap, fd: int) -> None:
+    def _on_push(self, connection: Connection, push: p.Map | p.Unmap, fd: int) -> None:
         if isinstance(push, p.Map):
             self._mappings.add(push.segment, fd, push.slots, push.slot_bytes)
         else:
@@ -91,33 +92,33 @@ class Worker:
         measure.wait_for_idle_cores()
 
     def status(self) -> p.Status:
-        return self._link.call(p.GetStatus(), p.Status)
+        return self._connection.call(p.GetStatus(), p.Status)
 
     def store(self, prompt: Prompt, keys: list[bytes]) -> None:
         """As many of its blocks as there are keys. Returns once they are on the disk."""
-        chain, before = int.from_bytes(keys[0][:4]), self.status().disk_written_bytes
-        batches, offer = Batches(1), Offer(p.Span(keys, False, chain, 0, b""), lambda: None)
+        tag, before = int.from_bytes(keys[0][:4]), self.status().disk_written_bytes
+        batches, offer = Batches(1), Offer(p.Span(keys, Reach.ANY, tag, 0, b""), lambda: None)
         batches.slot_bytes = BLOCK_BYTES
         batches.add(offer, [0] * len(keys), prompt.blocks[: len(keys)])
-        self._stores.submit(batches.take(set(), hurry=True)[0], self._link)
+        self._stores.submit(batches.take(set(), hurry=True)[0], self._connection)
         measure.wait_until(self._stores.finished, "a store")
-        self._link.tell(p.Used(keys, False, chain, reused=0, worked=True))
+        self._connection.notify(p.Used(keys, Reach.ANY, tag, reused=0, worked=True))
         measure.wait_until(lambda: not self.status().pending_writes, "the writes")
         status = self.status()
         skipped = f"the keeper skipped blocks: {status.skipped_stores}"
         require(status.disk_written_bytes - before >= len(keys) * BLOCK_BYTES, skipped)
 
     def load(self, prompt: Prompt) -> None:
-        order = LoadOrder(b"".join(prompt.keys), b"\1" * len(prompt.keys), False)
+        order = LoadOrder(b"".join(prompt.keys), b"\1" * len(prompt.keys), Reach.ANY)
         self._loads.start(
-            0, self._link, order, GPULoadStoreSpec(prompt.blocks, [len(prompt.keys)], [0])
+            0, self._connection, order, GPULoadStoreSpec(prompt.blocks, [len(prompt.keys)], [0])
         )
         require([r.success for r in self._loads.finished(120)] == [True], "a load failed")
 
     def close(self) -> None:
         self._loads.close()
         self._stores.close()
-        self._link.close()
+        self._connection.close()
         self._mappings.close()
 
 
@@ -183,7 +184,7 @@ class Benchmark:
         self._host, self._prompt = host, prompt
         self._digests = prompt.pool.sum(axis=2)
         self._reader = RawIo(READERS, DISK_STEP_BYTES)
-        self._writer = RawIo(THREADS["write"], MAX_RUN_BYTES)
+        self._writer = RawIo(THREADS["write"], RUN_BYTES)
         self._results: dict[str, measure.Comparison] = {}
         self._keeper_seconds: dict[str, list[float]] = defaultdict(list)
 
@@ -270,7 +271,7 @@ def main() -> None:
         f"{options.tokens:,} tokens, {prompt.size // MIB} MiB, under {options.folder}. "
         f"{measure.machine()}.\nRaw is O_DIRECT on huge pages: {READERS} threads read "
         f"{DISK_STEP_BYTES // MIB} MiB at a time, "
-        f"and {THREADS['write']} write {MAX_RUN_BYTES // MIB} MiB.\n"
+        f"and {THREADS['write']} write {RUN_BYTES // MIB} MiB.\n"
         "The pool is in host memory, so copying to it takes CPU time that a GPU's wouldn't.",
         flush=True,
     )

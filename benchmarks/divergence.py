@@ -7,7 +7,7 @@ from functools import partial
 from vllm import SamplingParams
 from vllm.v1.request import Request
 
-from pendra_vllm.engine.fingerprints import Divergences
+from pendra_vllm.engine.telemetry.divergence import Divergences
 
 from . import measure
 

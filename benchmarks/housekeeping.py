@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pendra_vllm.keeper import protocol as p
+from pendra_vllm.ipc import protocol as p
 from pendra_vllm.rules.keys import salt_digest
+from pendra_vllm.rules.privacy import Reach
 from pendra_vllm.rules.units import PAGE
 from tests.support.host import Host
 
@@ -20,9 +21,9 @@ from .index import PROMPT_BLOCKS, attach, write_sparse_runs
 # rest of one turn of the loop, and for part of the next: two whole turns are the most.
 IN_THE_KEEPER = """
 import mmap, os, selectors, time
-from pendra_vllm.keeper import host
+from pendra_vllm import host
 from pendra_vllm.rules.budgets import Capacity
-from pendra_vllm.tiers.segment import Segment
+from pendra_vllm.tiers.ram.segment import Segment
 Segment.fault_in = lambda *_: None
 host.read_memory = host.read_drive = lambda _: Capacity(10**13, 10**13)
 longest = memoryview(mmap.mmap(os.open(os.environ["LONGEST"], os.O_RDWR), 0)).cast("d")
@@ -36,13 +37,15 @@ selectors.DefaultSelector.select = timed
 
 
 def fill(host: Host, blocks: int) -> None:
-    with contextlib.closing(attach(host)) as link:
+    with contextlib.closing(attach(host)) as connection:
         for start in range(0, blocks, PROMPT_BLOCKS):
             salt = salt_digest("tenant" if start < blocks // 10 else None)
-            lease, answer = link.ask(p.Reserve([p.Span(new_keys(PROMPT_BLOCKS), True, 0, 0, salt)]))
+            lease, answer = connection.request(
+                p.Reserve([p.Span(new_keys(PROMPT_BLOCKS), Reach.PRIVATE, 0, 0, salt)])
+            )
             measure.require(isinstance(answer.result(), p.Granted), "a store was refused")
-            link.tell(p.Release(lease, True))
-        link.call(p.GetStatus(), p.Status)
+            connection.notify(p.Release(lease, True))
+        connection.call(p.GetStatus(), p.Status)
 
 
 def rows(host: Host, blocks: int) -> list[list[str]]:

@@ -10,18 +10,19 @@ from pathlib import Path
 
 import psutil
 
-from pendra_vllm.keeper import protocol as p
-from pendra_vllm.keeper.link import Link
-from pendra_vllm.rules.keys import Layout
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.ipc.connection import Connection
+from pendra_vllm.rules.keys import SlotLayout
+from pendra_vllm.rules.privacy import Reach
 from pendra_vllm.rules.units import PAGE
-from pendra_vllm.tiers.folder import SUBFOLDER, Folder
-from pendra_vllm.tiers.runfile import Header, encode_header
+from pendra_vllm.tiers.disk.folder import SUBFOLDER, Folder
+from pendra_vllm.tiers.disk.runfile import Header, encode_header
 from tests.support.host import Host
 
 from . import measure
 from .disk import add_folder_option, new_keys, scratch_host
 
-LAYOUT = Layout("0" * 32, "1" * 32, "a model", (PAGE,))
+LAYOUT = SlotLayout("0" * 32, "1" * 32, "a model", (PAGE,))
 RUN_BLOCKS = 16  # As for blocks of 2 MiB.
 PROMPT_BLOCKS = 256
 SAMPLES = 200
@@ -44,11 +45,11 @@ def write_sparse_runs(cache_dir: Path, blocks: int) -> list[bytes]:
     return written
 
 
-def attach(host: Host) -> Link:
-    link = Link(host.home, lambda _, push, fd: os.close(fd) if fd >= 0 else None)
-    link.call(p.Hello(p.VERSION, "worker", os.getpid()), p.Welcome)
-    link.call(p.Attach(LAYOUT, 0), p.Done)
-    return link
+def attach(host: Host) -> Connection:
+    connection = Connection(host.home, lambda _, push, fd: os.close(fd) if fd >= 0 else None)
+    connection.call(p.Hello(p.VERSION, "worker", os.getpid()), p.Welcome)
+    connection.call(p.Attach(LAYOUT, 0), p.Done)
+    return connection
 
 
 def own_bytes(keeper: psutil.Process) -> int:
@@ -68,30 +69,32 @@ def micros(work: Callable[[list[bytes]], object], prompts: list[list[bytes]]) ->
     return f"{statistics.median(times) / PROMPT_BLOCKS * 1e6:.2f}"
 
 
-def look_up(link: Link, tier: p.Tier, keys: list[bytes]) -> None:
-    found = link.call(p.Lookup(keys, False), p.Found).tiers
+def look_up(connection: Connection, tier: p.Tier, keys: list[bytes]) -> None:
+    found = connection.call(p.Lookup(keys, Reach.ANY), p.Found).tiers
     measure.require(found.count(tier) == len(keys), f"a prompt isn't all in {tier.name}")
 
 
-def store(link: Link, keys: list[bytes], private: bool = False) -> None:
-    lease, answer = link.ask(p.Reserve([p.Span(keys, private, 0, 0, b"")]))
+def store(connection: Connection, keys: list[bytes], private: bool = False) -> None:
+    lease, answer = connection.request(
+        p.Reserve([p.Span(keys, Reach.PRIVATE if private else Reach.ANY, 0, 0, b"")])
+    )
     measure.require(isinstance(answer.result(), p.Granted), "a store was refused")
-    link.tell(p.Used(keys, private, 0, 0, True))
-    link.call(p.Release(lease, True), p.Done)
+    connection.notify(p.Used(keys, Reach.PRIVATE if private else Reach.ANY, 0, 0, True))
+    connection.call(p.Release(lease, True), p.Done)
 
 
 def ram_row(host: Host, blocks: int) -> list[str]:
     """After one whole turnover, by when the tables have grown to their lasting size."""
     keeper = host.start_keeper(PENDRA_KV_RAM=f"{blocks * PAGE}B", PENDRA_KV_CACHE="memory")
-    link, empty = attach(host), own_bytes(keeper)
+    connection, empty = attach(host), own_bytes(keeper)
     for _ in range(2):
         for keys in (prompts := prompts_of(new_keys(blocks))):
-            store(link, keys)
+            store(connection, keys)
     size = (own_bytes(keeper) - empty) / blocks
-    lookups = micros(partial(look_up, link, p.Tier.RAM), prompts[len(prompts) // 4 :])
-    evictions = micros(partial(store, link), prompts_of(new_keys(SAMPLES * PROMPT_BLOCKS)))
+    lookups = micros(partial(look_up, connection, p.Tier.RAM), prompts[len(prompts) // 4 :])
+    evictions = micros(partial(store, connection), prompts_of(new_keys(SAMPLES * PROMPT_BLOCKS)))
     measure.require(host.status().evictions["ram"]["full"] > blocks, "too little was evicted")
-    link.close()
+    connection.close()
     return [f"{blocks:,} in RAM", f"{size:.0f}", lookups, evictions, "", ""]
 
 
@@ -116,20 +119,22 @@ def disk_row(host: Host, blocks: int, in_ram_too: bool = False) -> list[str]:
     host.shut_down()
     prompts, began = prompts_of(write_sparse_runs(host.cache_dir, blocks)), time.perf_counter()
     keeper = host.start_keeper(indexed=False, PENDRA_KV_RAM=f"{blocks * PAGE}B")
-    link = attach(host)
-    link.call(p.Lookup(prompts[0], False), p.Found)
+    connection = attach(host)
+    connection.call(p.Lookup(prompts[0], Reach.ANY), p.Found)
     serving = time.perf_counter() - began
     measure.wait_until(lambda: host.status().indexed, "the index", pause=0.1)
     indexed = time.perf_counter() - began
     if in_ram_too:
         for keys in prompts_of(new_keys(blocks)):  # A turnover first, as in the RAM row.
-            store(link, keys, private=True)
+            store(connection, keys, private=True)
         for keys in prompts:
-            store(link, keys)
+            store(connection, keys)
         prompts = prompts[len(prompts) // 4 :]
     size = (own_bytes(keeper) - empty) / blocks
-    lookups = micros(partial(look_up, link, p.Tier.RAM if in_ram_too else p.Tier.DISK), prompts)
-    link.close()
+    lookups = micros(
+        partial(look_up, connection, p.Tier.RAM if in_ram_too else p.Tier.DISK), prompts
+    )
+    connection.close()
     if in_ram_too:
         return [f"{blocks:,} in both", f"{size:.0f}", lookups, "", "", ""]
     times = evict_from_disk(host, keeper), f"{serving:.1f}", f"{indexed:.1f}"

@@ -6,7 +6,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from pendra_vllm.keeper import protocol as p
+from pendra_vllm.ipc import protocol as p
 from pendra_vllm.keeper.governor import IDLE_SECONDS
 from pendra_vllm.rules.budgets import segment_bytes
 from pendra_vllm.rules.units import GIB, KIB, MIB

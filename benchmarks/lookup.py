@@ -17,9 +17,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import Of
 from vllm.v1.kv_offload import base
 from vllm.v1.request import Request
 
-from pendra_vllm.engine.guard import VERDICT
-from pendra_vllm.keeper import protocol as p
-from pendra_vllm.rules.keys import copy_keys
+from pendra_vllm.engine.frontend.guard import VERDICT
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.rules.keys import block_keys_of
+from pendra_vllm.rules.privacy import Reach
 from tests.layouts.engine import Engine
 
 from . import measure
@@ -38,8 +39,8 @@ def look_up(connector: Any, request: Request, expected: int) -> tuple[float, flo
         tokens, _ = connector.get_num_new_matched_tokens(request, 0)
         busy += time.perf_counter() - asked
         connector.connector_scheduler._release_step()
-        if hasattr(connector, "tenant"):
-            connector.tenant.manager.lookups.step_ended()
+        if hasattr(connector, "side"):
+            connector.side.session.manager.lookups.step_ended()
         if tokens is not None:
             measure.require(tokens == expected, f"{tokens} tokens hit, not {expected}")
             return busy, time.perf_counter() - began
@@ -78,11 +79,14 @@ def main() -> None:
             return lambda: Request(next(ids), tokens, params, None, block_hasher=engine.hasher)
 
         held, ours = new_request(0), engine.connector
-        link, peer = engine.workers[0].worker.transfers.client.link, peer_of(ours, held())
-        keys = copy_keys(base.make_offload_key(h, 0) for h in held().block_hashes)
-        lease, answer = link.ask(p.Reserve([p.Span(keys, True, 0, 0, b"")]))
+        connection, peer = (
+            engine.workers[0].worker.transfers.client.connection,
+            peer_of(ours, held()),
+        )
+        keys = block_keys_of(base.make_offload_key(h, 0) for h in held().block_hashes)
+        lease, answer = connection.request(p.Reserve([p.Span(keys, Reach.PRIVATE, 0, 0, b"")]))
         answer.result()
-        link.call(p.Release(lease, True), p.Done)
+        connection.call(p.Release(lease, True), p.Done)
         rows = [["", "Pendra, ms", "vLLM's own, ms", "ratio"]]
         for name, request, expected in (("hit", held, TOKENS - 5), ("miss", new_request(1), 0)):
             rounds = [

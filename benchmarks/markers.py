@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from pendra_vllm.engine.guard import Inspected, inspect
+from pendra_vllm.engine.frontend.guard import Inspected, inspect
 
 from . import measure
 

@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from pendra_vllm.rules.keys import Layout
+from pendra_vllm.rules.keys import SlotLayout
 from pendra_vllm.rules.units import PAGE
-from pendra_vllm.tiers.context import Tally
-from pendra_vllm.tiers.ram import RamTier
-from pendra_vllm.tiers.segment import Segment
-from pendra_vllm.tiers.shelf import Shelf
+from pendra_vllm.tiers.context import TierStats
+from pendra_vllm.tiers.ram.pool import NamespacePool
+from pendra_vllm.tiers.ram.segment import Segment
+from pendra_vllm.tiers.ram.tier import RamTier
 
 from . import measure
 
@@ -41,33 +41,33 @@ def _leading(held: Sequence[bool]) -> int:
 class NobodyMaps:
     """No page of a segment is ever touched, so it takes no memory."""
 
-    def segment_added(self, shelf: Shelf, segment: Segment) -> None:
+    def segment_added(self, pool: NamespacePool, segment: Segment) -> None:
         pass
 
-    def segment_removed(self, shelf: Shelf, segment: Segment) -> None:
+    def segment_removed(self, pool: NamespacePool, segment: Segment) -> None:
         segment.close()
 
 
 class Pendra:
     def __init__(self, capacity: int) -> None:
-        self.ram = RamTier(lambda: 0.0, Tally(), NobodyMaps())
+        self.ram = RamTier(lambda: 0.0, TierStats(), NobodyMaps())
         self.ram.limit = capacity * PAGE
-        self.shelf = self.ram.shelf_for(Layout("trace", "trace", "trace", (PAGE,)))
+        self.pool = self.ram.pool_for(SlotLayout("trace", "trace", "trace", (PAGE,)))
 
     def serve(self, blocks: Sequence[int]) -> int:
         return self.serve_keys(list(map(key_of, blocks)))
 
     def serve_keys(self, keys: list[bytes]) -> int:
         """The calls that the keeper makes for a lookup, a store and a request's end."""
-        ram, shelf = self.ram, self.shelf
-        hits = _leading([key in shelf.copies for key in keys])
-        ram.touch(shelf.held(keys))
-        absent = [key for key in keys[: ram.limit // PAGE] if key not in shelf.copies]
-        measure.require(ram.make_room(shelf, len(absent)), "no room could be made")
-        ram.add(shelf, [dict.fromkeys(absent, b"")])
-        for copy in shelf.held(absent):
-            copy.missing = 0
-        ram.request_ended(shelf, keys, hits)
+        ram, pool = self.ram, self.pool
+        hits = _leading([key in pool.blocks for key in keys])
+        ram.touch(pool.held(keys))
+        absent = [key for key in keys[: ram.limit // PAGE] if key not in pool.blocks]
+        measure.require(ram.make_room(pool, len(absent)), "no room could be made")
+        ram.add(pool, [dict.fromkeys(absent, b"")])
+        for block in pool.held(absent):
+            block.landed(pool.all_shards)
+        ram.request_ended(pool, keys, hits)
         return hits
 
 

@@ -20,7 +20,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from pendra_vllm.engine.connector import PendraConnector
+from pendra_vllm.engine.compat.connector import PendraConnector
 from tests.support import engine
 from tests.support.engine import BLOCK
 
@@ -90,11 +90,13 @@ class ModelledEngine(engine.Engine):
         stack.enter_context(patch("pendra_vllm.transfer.mappings._MADV_POPULATE_READ", 0))
         with (
             patch("torch.zeros", _sparse_zeros),
-            patch("pendra_vllm.engine.devices.open_device", lambda *_: next(cards)),
+            patch(
+                "pendra_vllm.engine.connector.worker.devices.open_device", lambda *_: next(cards)
+            ),
             patch("vllm.v1.kv_offload.cpu.spec.get_device_runtime", lambda: next(runtimes)),
         ):
             super().__init__(stack, config, "LBHNC", layers)
-        require(peer or not self.connector.tenant.manager.problem, "the self-check failed")
+        require(peer or not self.connector.side.session.manager.problem, "the self-check failed")
         stack.callback(self.driver.may_pin.set)
         for card in self.cards:
             card.moves_bytes = False

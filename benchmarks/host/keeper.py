@@ -13,14 +13,15 @@ from pathlib import Path
 
 import psutil
 
-from pendra_vllm.keeper import host as readings
+from pendra_vllm import host as readings
+from pendra_vllm.ipc.home import Home, own_variables
 from pendra_vllm.keeper import server
-from pendra_vllm.keeper.home import Home, own_variables
 from pendra_vllm.keeper.server import TICK_SECONDS
 from pendra_vllm.keeper.threads import threads_for
 from pendra_vllm.rules.budgets import Capacity
 from pendra_vllm.rules.units import GB
-from pendra_vllm.tiers import runfile, segment
+from pendra_vllm.tiers.disk import runfile
+from pendra_vllm.tiers.ram import segment
 from tests.support.host import Host, eventually
 
 from . import hosts

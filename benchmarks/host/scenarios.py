@@ -16,9 +16,10 @@ from unittest.mock import patch
 import psutil
 from xxhash import xxh3_64_digest
 
-from pendra_vllm.engine import batches
-from pendra_vllm.keeper import protocol as p
+from pendra_vllm.engine.connector.scheduler import batches
+from pendra_vllm.ipc import protocol as p
 from pendra_vllm.rules.keys import KEY_BYTES
+from pendra_vllm.rules.privacy import Reach
 from pendra_vllm.rules.units import GB
 from tests.support.engine import BLOCK
 from tests.support.host import Host
@@ -125,19 +126,21 @@ class Scenarios:
 
     def _found(self, engine: ModelledEngine, request: Any) -> int:
         keys = [(block_hash + bytes(4))[-KEY_BYTES:] for block_hash in request.block_hashes]
-        link = engine.connector.tenant.client.link
-        return link.call(p.Lookup(keys, True), p.Found).tiers.count(p.Tier.RAM)
+        connection = engine.connector.side.session.client.connection
+        return connection.call(p.Lookup(keys, Reach.PRIVATE), p.Found).tiers.count(p.Tier.RAM)
 
     def _fill(self, engine: ModelledEngine) -> None:
         """With blocks that no request made, to save the minutes that prefill would take."""
         with keeper.instant(self._home):
             for _ in range(self._host.ram_bytes // self._host.block_bytes // 4096 + 1):
                 keys = [os.urandom(KEY_BYTES) for _ in range(4096)]
-                reserve = p.Reserve([p.Span(keys, True, 0, 0, b"")])
-                links = [worker.worker.transfers.client.link for worker in engine.workers]
-                for link, (lease, answer) in [(link, link.ask(reserve)) for link in links]:
+                reserve = p.Reserve([p.Span(keys, Reach.PRIVATE, 0, 0, b"")])
+                links = [worker.worker.transfers.client.connection for worker in engine.workers]
+                for connection, (lease, answer) in [
+                    (connection, connection.request(reserve)) for connection in links
+                ]:
                     require(isinstance(answer.result(), p.Granted), "the tier can't be filled")
-                    link.call(p.Release(lease, True), p.Done)
+                    connection.call(p.Release(lease, True), p.Done)
         held = self._held_blocks() * self._host.block_bytes
         require(held > 0.99 * self._host.ram_bytes, f"the tier holds only {held} bytes")
 
@@ -221,7 +224,7 @@ class Scenarios:
                 engine.add(tokens)
             engine.come_to_rest()
             cpu = keeper.cpu_seconds(process) - cpu
-            reused = engine.connector.tenant.counts.tiers["disk"].reused_tokens
+            reused = engine.connector.side.session.stats.tiers["disk"].reused_tokens
             require(reused == len(prompts) * 2 * CHUNK, f"only {reused} tokens came from disk")
         rate = reused // BLOCK * self._host.block_bytes / cpu / GB
         name = "ceiling of the keeper's books, eight disk loads at once"
@@ -274,7 +277,7 @@ def _step_costs(engine: ModelledEngine, turnover: bool) -> Counter[str]:
 
 def _hit(engine: ModelledEngine, tokens: list[int]) -> tuple[float, int]:
     """Seconds to the first token, and the blocks that it didn't get from RAM."""
-    ram = engine.connector.tenant.counts.tiers["ram"]
+    ram = engine.connector.side.session.stats.tiers["ram"]
     require(engine.scheduler.reset_prefix_cache(), "the pool can't be emptied")
     request, before, began = engine.add(tokens, private=True), ram.reused_tokens, time.monotonic()
     engine.run_until(request.is_finished)

@@ -1,1 +1,1 @@
-"""The `pendra-vllm` command."""
+"""The `pendra-vllm` command. All of it runs in the main thread."""

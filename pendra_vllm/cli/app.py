@@ -9,9 +9,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from ..keeper.home import Home, own_variables
+from ..ipc.home import Home, own_variables
 from ..rules.settings import SettingsError
-from .output import InputError, printable
+from ..rules.units import printable
+from .output import InputError
 
 app = typer.Typer(
     help="Looks after the KV cache of `vllm serve MODEL --kv-connector pendra`.",
@@ -90,7 +91,7 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Show where two prompts part, the tokens that this loses, and what to move."""
-    from . import explain, prompts, tokenizers
+    from .explain import explain, prompts, tokenizers
     from .remote import Remote
 
     with _reporting_errors():
@@ -117,7 +118,7 @@ def keeper() -> None:
 @app.command()
 def stop() -> None:
     """Finish the keeper's writes and stop it. Copies in RAM are lost."""
-    from . import control
+    from ..admin import control
 
     with _reporting_errors():
         typer.echo(control.stop(Home.from_environ()))
@@ -132,9 +133,10 @@ def clear(
     as_json: Json = False,
 ) -> None:
     """Erase copies from RAM, disk and the engines' pools. Exits with 1 if any may be left."""
-    from ..keeper.protocol import Clear
+    from ..admin.clear import clear
+    from ..ipc.protocol import Clear
     from ..rules.keys import salt_digest
-    from . import clear
+    from .clear import show
 
     if "" in (model, salt):
         _fail("--model and --salt take a value. Leave them out to erase everything.", 2)
@@ -142,7 +144,7 @@ def clear(
     with _reporting_errors():
         home = Home.from_environ()
         request = Clear(None, names, salt_digest(salt) if salt else None, thorough=True)
-        clear.show(home, request, result := clear.clear(home, request), as_json)
+        show(home, request, result := clear(home, request), as_json)
     if result.problems:
         _fail(f"Copies may be left: {'; '.join(result.problems)}.", 1)
 
@@ -193,6 +195,7 @@ def unset_setting(key: str, as_json: Json = False, yes: Yes = False) -> None:
 
 
 def _change(key: str, text: str | None, as_json: bool, yes: bool) -> None:
+    from ..admin.config import change
     from . import config
 
     def confirm(loss: str) -> None:
@@ -202,5 +205,5 @@ def _change(key: str, text: str | None, as_json: bool, yes: bool) -> None:
 
     with _reporting_errors():
         home = Home.from_environ()
-        message = config.change(home, key, text, confirm)
+        message = change(home, key, text, confirm)
         config.show(home, as_json) if as_json else print(printable(message))

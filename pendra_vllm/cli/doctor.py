@@ -12,18 +12,17 @@ from pathlib import Path
 
 import psutil
 
-from .. import SUPPORTED_VLLM
-from ..keeper import host
-from ..keeper.home import Home
+from .. import SUPPORTED_VLLM, host
+from ..admin.config import chosen_sizes, show_value
+from ..admin.control import fetch_status
+from ..admin.effect import InEffect, in_effect, keepers_memory
+from ..ipc.home import Home
 from ..rules import budgets
 from ..rules.settings import SettingsError
-from ..rules.units import show_size
-from .config import chosen_sizes, show_value
-from .control import fetch_status
+from ..rules.units import printable, show_size
 from .doctor_folder import check_folder
-from .effect import InEffect, in_effect
 from .finding import Finding
-from .output import console, printable
+from .output import console
 
 _LOAD_PLUGIN = """
 from vllm.plugins import load_general_plugins
@@ -59,9 +58,8 @@ def _check_install(quick: bool) -> Iterator[Finding]:
             yield Finding("plugin", "ok", "loads in vLLM")
         else:
             error = loaded.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            yield Finding(
-                "plugin", "fail", f"doesn't load: {error}", "Reinstall vLLM and pendra-vllm."
-            )
+            fix = "Reinstall vLLM and pendra-vllm."
+            yield Finding("plugin", "fail", f"doesn't load: {error}", fix)
 
 
 def _check_allocator() -> Iterator[Finding]:
@@ -93,9 +91,7 @@ def _check_keeper(effect: InEffect) -> Iterator[Finding]:
 
 
 def _check_memory(effect: InEffect) -> Iterator[Finding]:
-    settings, memory = effect.settings, host.read_memory(host.memory_cgroups())
-    if (status := effect.status) is not None:  # The keeper may be in another cgroup.
-        memory = budgets.Capacity(status.memory_bytes, status.memory_free_bytes)
+    settings, memory = effect.settings, keepers_memory(effect.status)
     machine = psutil.virtual_memory().total
     limited = f"a cgroup allows {show_size(memory.total)} of " if memory.total < machine else ""
     yield Finding("memory", "ok", f"{limited}{show_size(machine)}; {show_size(memory.free)} free")

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..keeper import host
+from .. import host
+from ..admin.config import chosen_sizes
+from ..admin.effect import InEffect
 from ..rules.units import MIB, show_size
-from ..tiers.folder import SUBFOLDER
-from .config import chosen_sizes
-from .effect import InEffect
+from ..tiers.disk.folder import SUBFOLDER
 from .finding import Finding
 
 _NETWORK = ("nfs", "cifs", "smb", "ceph", "lustre", "gpfs", "beegfs", "gluster", "9p", "fuse")
@@ -27,9 +27,8 @@ def judge_drive(point: str, kind: str, in_container: bool) -> Finding:
         return Finding("drive", "warn", f"{point} is {kind}, so its files take RAM", _MOVE)
     if kind == "overlay" or (in_container and point == "/"):
         text = "the container's own layer, so copies go when the container does"
-        return Finding(
-            "drive", "warn", text, "Mount a volume at PENDRA_VLLM_HOME, or at cache_dir."
-        )
+        fix = "Mount a volume at PENDRA_VLLM_HOME, or at cache_dir."
+        return Finding("drive", "warn", text, fix)
     if kind.startswith(_NETWORK):
         text = f"{point} is {kind}: over a network, loads are slow and copies leave this host"
         return Finding("drive", "warn", text, _MOVE)
@@ -71,9 +70,8 @@ def check_folder(effect: InEffect) -> Iterator[Finding]:
 
     cap, words = chosen_sizes(effect)["disk_cap"]
     if not cap:
-        yield Finding(
-            "disk cap", "warn", words, "Free some space, set disk_cap, or move cache_dir."
-        )
+        fix = "Free some space, set disk_cap, or move cache_dir."
+        yield Finding("disk cap", "warn", words, fix)
         return
     yield Finding("disk cap", "ok", words)
     if host.is_in_memory(host.mount_of(existing)[1]):  # The probe would take memory.

@@ -1,4 +1,4 @@
-"""Printing. Model names and paths are users' text, and stay text."""
+"""The commands' terminal, and the error for what a user typed."""
 
 from rich.console import Console
 
@@ -9,11 +9,3 @@ class InputError(Exception):
 
 def console(*, stderr: bool = False) -> Console:
     return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-def show_count(value: int | None) -> str:
-    return "-" if value is None else f"{value:,}"

@@ -12,7 +12,8 @@ from rich import box
 from rich.table import Table
 
 from ..rules.markers import SALT_PREFIX
-from .output import console, printable, show_count
+from ..rules.units import printable, show_count
+from .output import console
 from .remote import Remote, ServerError
 
 TOKENS = 1500
@@ -120,9 +121,8 @@ def _show(results: list[Result]) -> None:
     chart = Table.grid(padding=(0, 2))
     slowest = max(r.first_token_ms for r in results)
     for r in results:
-        chart.add_row(
-            f"  {r.name}", f"{_bar(r.first_token_ms / slowest)} {r.first_token_ms:,.0f} ms"
-        )
+        bar = _bar(r.first_token_ms / slowest)
+        chart.add_row(f"  {r.name}", f"{bar} {r.first_token_ms:,.0f} ms")
     console().print(table, "Time to first token", chart)
     if any(r.reused_tokens is None for r in results):
         print("\nA dash is not measured. Start vLLM with --enable-prompt-tokens-details for it.")

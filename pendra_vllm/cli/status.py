@@ -1,10 +1,7 @@
 """`pendra-vllm status`: the breakdown by tier."""
 
-import contextlib
 import json
-import os
 import time
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -12,57 +9,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..keeper import protocol as p
-from ..keeper.home import Home, own_variables
-from ..keeper.link import KeeperError
-from ..rules.units import show_size
-from ..tiers.folder import SUBFOLDER
-from . import breakdown
-from .clear import known_folders
-from .control import fetch_status
-from .output import console, printable
+from ..admin import breakdown
+from ..admin.control import fetch_status
+from ..admin.offline import NoKeeper, without_keeper
+from ..ipc import protocol as p
+from ..ipc.connection import KeeperError
+from ..ipc.home import Home
+from ..rules.units import printable, show_size
+from .output import console
 
 WATCH_SECONDS = 1.0
-
-
-class NoKeeper(msgspec.Struct):
-    """What is known without one, under the names that its status has."""
-
-    mode: str
-    cache_dir: str
-    tiers: dict[str, p.TierStatus]
-    unreadable_files: int
-    other_folders: dict[str, int]
-    engines: list[p.EngineStatus] = []
-    keeper_pid: None = None
-    pending_writes: None = None
-    unified_memory: None = None
-    settings_problem: None = None
-    divergence_lost_tokens: None = None
-
-
-def saved_files(folder: Path) -> tuple[list[os.stat_result], int]:
-    """Under a cache folder, and how many files or folders there can't be read."""
-    found, errors = [], list[OSError]()
-    for at, _, names in os.walk(folder / SUBFOLDER, onerror=errors.append):
-        for path in (Path(at, name) for name in names if name.endswith(".kv")):
-            with contextlib.suppress(OSError):
-                found.append(path.stat())
-            errors += [] if os.access(path, os.R_OK) else [PermissionError()]
-    return found, sum(not isinstance(e, FileNotFoundError | NotADirectoryError) for e in errors)
-
-
-def without_keeper(home: Home) -> NoKeeper:
-    settings = home.settings(own_variables())
-    folder = home.cache_dir(settings)
-    tiers = {tier: p.TierStatus() for tier in breakdown.NAMES}
-    files, unreadable = saved_files(folder)
-    tiers["disk"].held_bytes = sum(file.st_size for file in files)
-    tiers["disk"].problem = f"Cache files can't be read ({unreadable:,})" if unreadable else None
-    others = (path for path in known_folders(home) if str(path) != os.path.realpath(folder))
-    sizes = {str(path): sum(file.st_size for file in saved_files(path)[0]) for path in others}
-    held = {path: size for path, size in sizes.items() if size}
-    return NoKeeper(settings.mode, str(folder), tiers, unreadable, held)
 
 
 def _as_json(status: p.Status | NoKeeper) -> dict[str, Any]:

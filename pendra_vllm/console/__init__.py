@@ -1,1 +1,1 @@
-"""The web page: memory and storage, the cache breakdown, and the settings."""
+"""The web page. Each request is answered in one of uvicorn's threads, and shares no state."""

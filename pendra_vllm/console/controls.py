@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..cli import config
-from ..cli.effect import InEffect
+from ..admin import config
+from ..admin.effect import InEffect
 from ..rules.settings import DEFINITIONS
 
 LABELS = {"mode": "KV cache", "ram": "RAM cache", "disk_cap": "Disk cap", "density": "Density"}

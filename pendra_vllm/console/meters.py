@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ..cli.status import NoKeeper
-from ..keeper import host
-from ..keeper import protocol as p
+from .. import host
+from ..admin.effect import keepers_memory
+from ..admin.offline import NoKeeper
+from ..ipc import protocol as p
 from ..rules.budgets import Capacity
 from ..rules.units import show_size
+
+_MODELS = "Model files' drive"
 
 
 class Part(NamedTuple):
@@ -66,35 +69,22 @@ def _gpu(status: p.Status | NoKeeper) -> Meter:
 
 
 def _memory(status: p.Status | NoKeeper) -> Meter:
-    if isinstance(status, p.Status):  # The keeper may be in another cgroup.
-        memory = Capacity(status.memory_bytes, status.memory_free_bytes)
-    else:
-        memory = host.read_memory(host.memory_cgroups())
+    memory = keepers_memory(status)
     parts = [Part("ram", "RAM cache", status.tiers["ram"].held_bytes)]
     if status.unified_memory:
         parts.insert(0, Part("gpu", "KV cache in the pool", status.tiers["gpu"].held_bytes))
     return _filled("Unified memory" if status.unified_memory else "System memory", memory, parts)
 
 
-def _mount_point(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.parents) if path.is_mount())
-
-
 def _drives(status: p.Status | NoKeeper) -> list[Meter]:
     cache = Part("disk", "Disk cache", status.tiers["disk"].held_bytes)
     cache_device = host.nearest_existing(Path(status.cache_dir)).stat().st_dev
     folders = sorted({engine.footprint.model_folder or "" for engine in status.engines})
-    by_device = {os.stat(folder).st_dev: folder for folder in folders if os.path.isdir(folder)}
-    meters = [
-        _filled(
-            "Model files' drive",
-            host.read_drive(Path(folder)),
-            [cache] if device == cache_device else [],
-            note=f"Mounted at {_mount_point(Path(folder))}",
-            decimal=True,
-        )
-        for device, folder in by_device.items()
-    ] or [Meter("Model files' drive", note="No engine's files are in sight.")]
+    by_device = {os.stat(x).st_dev: Path(x) for x in folders if os.path.isdir(x)}
+    meters = [] if by_device else [Meter(_MODELS, note="No engine's files are in sight.")]
+    for device, folder in by_device.items():
+        ours, note = [cache] * (device == cache_device), f"Mounted at {host.mount_of(folder)[0]}"
+        meters.append(_filled(_MODELS, host.read_drive(folder), ours, note=note, decimal=True))
     if cache_device not in by_device:
         drive = host.read_drive(Path(status.cache_dir))
         meters.append(_filled("Cache drive", drive, [cache], note=status.cache_dir, decimal=True))

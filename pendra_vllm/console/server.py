@@ -13,13 +13,13 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 
-from ..cli import breakdown, config
-from ..cli.effect import InEffect, in_effect
-from ..cli.output import printable, show_count
-from ..cli.status import NoKeeper, without_keeper
-from ..keeper.home import Home
-from ..keeper.protocol import Status
+from ..admin import breakdown, config
+from ..admin.effect import InEffect, in_effect
+from ..admin.offline import NoKeeper, without_keeper
+from ..ipc.home import Home
+from ..ipc.protocol import Status
 from ..rules.settings import SettingsError
+from ..rules.units import printable, show_count
 from .controls import controls
 from .meters import meters
 

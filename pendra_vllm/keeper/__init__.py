@@ -1,1 +1,1 @@
-"""The process that owns both tiers, and the client that talks to it."""
+"""The process that owns the tiers. Only its loop changes their state; threads do the I/O."""

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-from .protocol import OTHER_PROTOCOL, VERSION
+from ..ipc.protocol import OTHER_PROTOCOL, VERSION
 
 # The engine names its protocol, since the package may have been upgraded under it.
 if sys.argv[1:] not in ([], [VERSION]):
@@ -12,8 +12,8 @@ if sys.argv[1:] not in ([], [VERSION]):
 if os.fork():
     os._exit(0)
 
+from ..ipc.home import Home
 from .doorway import AlreadyRunning
-from .home import Home
 from .server import run
 
 home = Home.from_environ()

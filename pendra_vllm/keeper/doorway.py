@@ -1,11 +1,11 @@
-"""The keeper's lock and socket. It makes them again if they are deleted, as cleaners do."""
+"""The keeper's lock and socket, made again if deleted. It blocks, so it runs in a thread."""
 
 import contextlib
 import fcntl
 import os
 import socket
 
-from .home import NO_KEEPER, Home, locked
+from ..ipc.home import NO_KEEPER, Home, locked
 
 
 class AlreadyRunning(OSError):
@@ -13,8 +13,6 @@ class AlreadyRunning(OSError):
 
 
 class Doorway:
-    """Its methods block, so once the keeper serves they run in a thread."""
-
     def __init__(self, home: Home) -> None:
         self._home = home
         self._lock = -1

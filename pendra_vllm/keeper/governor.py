@@ -1,31 +1,45 @@
-"""Keeps the tiers in step with the settings, and with the host's memory."""
+"""Keeps the tiers in step with the settings and the host's memory. The keeper's loop owns it."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from ..ipc.protocol import Remember
 from ..rules import budgets
 from ..rules.budgets import BufferBudget, Capacity, RamBudget
-from ..rules.keys import Layout
+from ..rules.keys import SlotLayout
 from ..rules.privacy import Policy, policy_for
 from ..rules.settings import DEFINITIONS, Settings, resolve
-from ..tiers.shelf import Shelf
-from .cache import Cache
-from .drives import Drives
-from .peer import Peer
-from .protocol import Remember
-from .readings import Readings
+from ..tiers.base import Erasure
+from ..tiers.disk.store import DiskStore
+from ..tiers.ram.pool import NamespacePool
+from .cache.cache import Cache
+from .cache.peer import Peer
 from .settings_file import SettingsFile
 
 logger = logging.getLogger(__name__)
 
-IDLE_SECONDS = 2.0  # Before a shelf's spare segments go back.
+IDLE_SECONDS = 2.0  # Before a pool's spare segments go back.
 BACKLOG_SECONDS = 0.5  # How long unwritten copies may keep memory that is to go back.
+# A new keeper deletes nothing by settings that an engine on its way here may override.
+ARRIVAL_SECONDS = 20.0
+
+
+class Readings(NamedTuple):
+    """The host, passed in so that a simulation can stand in for it."""
+
+    home: Path
+    read_memory: Callable[[], Capacity]
+    read_settings_file: Callable[[], Mapping[str, str] | None]
+    running_engines: int = 0  # As this keeper started.
 
 
 class Governor:
     def __init__(
-        self, cache: Cache, readings: Readings, own_variables: Mapping[str, str] | None
+        self, cache: Cache, disk: DiskStore, host: Readings, own_variables: Mapping[str, str] | None
     ) -> None:
         """`own_variables` are those of `pendra-vllm keeper`; a self-started keeper has none."""
         self.self_started = own_variables is None
@@ -33,28 +47,41 @@ class Governor:
         self.memory = Capacity(0, 0)
         self.spare = 0  # What the cache could take, whatever its share.
         self.buffer_wanted = 0
-        self.drives = Drives(cache, readings)
-        self.file = SettingsFile(readings.read_settings_file, cache.clock, cache.jobs, self._follow)
+        self.folders = disk.folders
+        self.file = SettingsFile(host.read_settings_file, cache.clock, cache.jobs, self._follow)
         self._own_variables = dict(own_variables or {})
-        self._cache = cache
-        self._readings = readings
+        self._cache, self._disk, self._host = cache, disk, host
+        self._started_at, self._engines_due = cache.clock(), host.running_engines
+        self._is_due = False  # Housekeeping is.
         self._ram_budget, self._buffer_budget = RamBudget(), BufferBudget()
         self._within_budget_at = cache.clock()
         self._was_indexed = False
         self._cause = "full"
-        self._leaving_disk: list[Callable[[Layout], bool]] = []
+        self._leaving_disk: list[Callable[[SlotLayout], bool]] = []
         self._configured = not self.self_started  # Otherwise the first engine brings the sizes.
         self._has_met_engine = False
         self.settings: Settings = resolve(self.host_variables, self.file.entries)
         self.default_policy = self._policy_for(self._own_variables)
-        cache.on_disk_change = self.govern_ram
+        self.folders.on_change = self.govern_ram
         if not self.self_started and self.default_policy.mode != "memory+nvme":
             self._leaving_disk.append(lambda _: True)
         self._govern()
 
     @property
     def cache_dir(self) -> Path:
-        return self._readings.home / self.settings.cache_dir
+        return self._host.home / self.settings.cache_dir
+
+    @property
+    def has_work(self) -> bool:
+        return self._is_due or self._cache.has_work
+
+    @property
+    def _is_new(self) -> bool:
+        return self._cache.clock() - self._started_at < ARRIVAL_SECONDS
+
+    @property
+    def _ttl(self) -> float:
+        return math.inf if self._is_new and not self._configured else self.settings.ttl
 
     def settings_of(self, variables: Mapping[str, str]) -> Settings:
         return resolve(variables, self.file.entries)
@@ -68,13 +95,14 @@ class Governor:
         resolve(hello.variables, hello.settings)  # So that bad ones change nothing.
         self.file.recall(hello.settings)
         peer.policy = self._policy_for(hello.variables)
-        peer.send(0, Remember(dict(self.file.entries)), None)
+        peer.send(0, Remember(dict(self.file.entries), peer.policy.reach), None)
+        self._engines_due -= peer.is_scheduler
         if first and self.self_started:
             self.host_variables, self._configured = dict(hello.variables), True
             self.settings = self.settings_of(hello.variables)
         self._govern()
 
-    def attached(self, peer: Peer, layout: Layout, starting: bool) -> None:
+    def attached(self, peer: Peer, layout: SlotLayout, starting: bool) -> None:
         if peer.policy.mode != "memory+nvme":
             if not self._has_met_engine and self.default_policy.mode != "memory+nvme":
                 self._leaving_disk.append(lambda _: True)  # The file said so while no keeper ran.
@@ -92,15 +120,15 @@ class Governor:
                 self.host_variables.pop(DEFINITIONS[key].variable, None)
         self.settings = self.settings_of(self.host_variables)
         if self.cache_dir != cache_dir:
-            self.drives.empty_if_moved()
+            self.folders.empty_if_moved()
         self.default_policy = self._policy_for(self._own_variables)
         changes: list[tuple[str | None, str, str]] = [(None, before, self.default_policy.mode)]
         for peer in self._cache.engines:
             assert peer.hello is not None
             before, peer.policy = peer.policy.mode, self._policy_for(peer.hello.variables)
-            peer.send(0, Remember(dict(entries)), None)
-            if peer.shelf is not None:
-                changes.append((peer.shelf.layout.weights, before, peer.policy.mode))
+            peer.send(0, Remember(dict(entries), peer.policy.reach), None)
+            if peer.pool is not None:
+                changes.append((peer.pool.layout.weights, before, peer.policy.mode))
         logger.info("The settings have changed. The mode is %s.", self.default_policy.mode)
         left_disk = {who for who, old, new in changes if old == "memory+nvme" != new}
         left_ram = {who for who, old, new in changes if old != "off" == new}
@@ -116,12 +144,13 @@ class Governor:
     def _leave_disk(self) -> None:
         """An engine that may still use the disk keeps its copies, so wait until each is known."""
         users = self._engines_in("memory+nvme")
-        if {peer.engine_id for peer in users} - {peer.engine_id for peer in users if peer.shelf}:
+        unattached = {x.engine_id for x in users} - {x.engine_id for x in users if x.pool}
+        if unattached or (self._engines_due > 0 and self._is_new):
             return
-        kept = {peer.shelf.layout.namespace for peer in users if peer.shelf}
+        kept = {peer.pool.layout.namespace for peer in users if peer.pool}
         leaving, self._leaving_disk, told = self._leaving_disk, [], set[str]()
 
-        def doomed(layout: Layout) -> bool:
+        def matches(layout: SlotLayout, _: bytes) -> bool:
             if layout.namespace in kept or not any(leaves(layout) for leaves in leaving):
                 return False
             if (name := layout.model.split("\n")[0]) not in told:
@@ -129,15 +158,12 @@ class Governor:
                 logger.info("Deleting the disk copies of %r, whose mode has no disk tier.", name)
             return True
 
-        self._cache.saver.cancel(lambda copy: doomed(copy.shelf.layout))
-        self.drives.erase(lambda run: doomed(run.header.layout), "mode", thorough=False)
+        self._cache.erase_saved(Erasure(matches, "mode"))
 
-    def _leave_ram(self, leaves: Callable[[Layout], bool]) -> None:
+    def _leave_ram(self, leaves: Callable[[SlotLayout], bool]) -> None:
         users = self._engines_in("memory", "memory+nvme")
-        kept = {peer.shelf.layout.namespace for peer in users if peer.shelf}
-        shelves = self._cache.ram.shelves.items()
-        doomed = {shelf for name, shelf in shelves if name not in kept and leaves(shelf.layout)}
-        self._cache.slices.add(self._cache.ram.erase(lambda copy: copy.shelf in doomed, "mode"))
+        kept = {peer.pool.layout.namespace for peer in users if peer.pool}
+        self._cache.ram.erase(Erasure(lambda x, _: x.namespace not in kept and leaves(x), "mode"))
 
     def tick(self) -> None:
         self.file.follow()
@@ -146,69 +172,67 @@ class Governor:
     def _govern(self) -> None:
         as_service = not self.self_started and self.default_policy.mode == "memory+nvme"
         wanted = as_service or bool(self._engines_in("memory+nvme"))
-        self.drives.govern(self.settings, self._configured, wanted)
+        settings = replace(self.settings, ttl=self._ttl)
+        is_writing = self._cache.write_behind.pending_blocks > 0
+        self.folders.govern(settings, self.cache_dir, wanted, keep_open=is_writing)
         if self._leaving_disk:
             self._leave_disk()
         self.govern_ram()
 
     def govern_ram(self, wanted: int = 0) -> None:
         """Sets the limits. `wanted`: bytes that something else is about to take."""
-        cache, ram, drives, now = self._cache, self._cache.ram, self.drives, self._cache.clock()
+        cache, ram, folders, now = self._cache, self._cache.ram, self.folders, self._cache.clock()
         resident, ram.unreturned = cache.sharing.leaving_bytes(), cache.sharing.overdue_bytes()
-        resident += sum(s.resident_bytes() for h in ram.shelves.values() for s in h.owners)
-        memory = self.memory = self._readings.read_memory()
-        files = drives.bytes_in_ram
+        resident += sum(s.resident_bytes() for h in ram.pools.values() for s in h.owners)
+        memory = self.memory = self._host.read_memory()
+        files = folders.bytes_in_ram
         if files and not self._was_indexed:  # Till now they passed for another program's.
             self._ram_budget = RamBudget()
-        self._was_indexed = bool(cache.disk and cache.disk.indexed)
+        self._was_indexed = bool(folders.index and folders.index.indexed)
         self.spare = self._ram_budget.spare(memory, resident + files, now, wanted)
         budget = budgets.ram_limit(self.settings, memory.total, self.spare)
-        drives.size(budget)
-        ram.limit = max(budget - drives.ram_taken, 0)
-        self._cause = (
-            "pressure" if budget < budgets.ram_share(self.settings, memory.total) else "full"
-        )
+        if self._configured:
+            folders.size(budget)
+        ram.limit = max(budget - folders.ram_taken, 0)
+        share = budgets.ram_share(self.settings, memory.total)
+        self._cause = "pressure" if budget < share else "full"
 
-        users = self._engines_in("memory+nvme") if cache.disk else []
+        users = self._engines_in("memory+nvme") if folders.index else []
         buffer = budgets.BUFFER_PER_WORKER * sum(peer.shard is not None for peer in users)
-        self.buffer_wanted = max(buffer, self.buffer_wanted if cache.saver.pending_blocks else 0)
+        is_writing = cache.write_behind.pending_blocks > 0
+        self.buffer_wanted = max(buffer, self.buffer_wanted * is_writing)
         ram.buffer = self._buffer_budget.size(self.buffer_wanted, memory, resident, now)
         if ram.mapped <= ram.capacity:
             self._within_budget_at = now
         elif now - self._within_budget_at > BACKLOG_SECONDS and not ram.is_shrinking:
-            cache.saver.drop_backlog()
-        cache.needs_housekeeping = True
+            cache.write_behind.drop_backlog()
+        self._is_due = True
 
-    def housekeep(self) -> bool:
-        """A slice of each kind. Returns whether more is due."""
-        cache, ram = self._cache, self._cache.ram
-        due = [cache.slices.run(), cache.expire(self.settings.ttl)]
-        for disk in cache.disks:
-            disk.advance()
-        if cache.disk is not None and cache.disk.indexed:
-            if not self._was_indexed:
-                self.govern_ram()
-            due.append(cache.disk.is_sized and cache.disk.shrink())
-        ram.give_back(self._cause)
-        due += [self._keep_spare(shelf) for shelf in list(ram.shelves.values())]
-        return any(due) or ram.is_shrinking
+    def housekeep(self) -> None:
+        """A slice of each chore."""
+        cache, index = self._cache, self.folders.index
+        cache.store.advance()
+        if index and index.indexed and not self._was_indexed:
+            self.govern_ram()
+        is_expiring = cache.expire(self._ttl)
+        cache.ram.advance(self._cause)
+        self._is_due = any([is_expiring, *map(self._keep_spare, list(cache.ram.pools.values()))])
 
-    def _keep_spare(self, shelf: Shelf) -> bool:
-        """A shelf in use has slots faulted in ahead of need. Any others go back, in slices."""
+    def _keep_spare(self, pool: NamespacePool) -> bool:
+        """A pool in use has slots faulted in ahead of need. Any others go back, in slices."""
         cache, ram = self._cache, self._cache.ram
-        modes = {peer.policy.mode for peer in cache.sharing.workers_of(shelf)} - {"off"}
-        expected = shelf.intake.next_second(cache.clock())
-        spare = max(ram.segment_slots(shelf) // 4, expected, 1) if modes else 0
-        idle = cache.clock() - shelf.wanted_at > IDLE_SECONDS
-        if idle and cache.disk is not None and "memory+nvme" in modes:
+        modes = {peer.policy.mode for peer in cache.sharing.workers_of(pool)} - {"off"}
+        expected = pool.intake.next_second(cache.clock())
+        spare = max(ram.segment_slots(pool) // 4, expected, 1) if modes else 0
+        idle = cache.clock() - pool.wanted_at > IDLE_SECONDS
+        if idle and "memory+nvme" in modes:
             # Fresh pages are slower than the drive, so saved copies get room before their hit.
-            absent = len(cache.disk.runs_of(shelf.layout.namespace)) - len(shelf.copies)
-            spare = max(spare, min(absent, budgets.READY_PER_SHARD // max(shelf.layout.slot_bytes)))
-        while shelf.free_slots < spare and ram.grow(shelf):
+            absent = self._disk.count(pool.layout.namespace) - len(pool.blocks)
+            spare = max(spare, min(absent, budgets.READY_PER_SHARD // max(pool.layout.slot_bytes)))
+        while pool.free_slots < spare and ram.grow(pool):
             pass
         # Not while copies are still leaving: moving them first would be wasted.
-        at_rest = not (cache.slices or ram.is_shrinking)
-        more = at_rest and (idle or not modes) and ram.shed_spare(shelf, spare)
-        if not shelf.owners and not any(peer.shelf is shelf for peer in cache.peers):
-            del ram.shelves[shelf.layout.namespace]
+        more = not ram.has_work and (idle or not modes) and ram.shed_spare(pool, spare)
+        if not pool.owners and not any(peer.pool is pool for peer in cache.peers):
+            del ram.pools[pool.layout.namespace]
         return more

@@ -1,4 +1,4 @@
-"""The keeper process: its socket, its loop and its records."""
+"""The keeper process: its socket, its records, and its loop, which runs in the main thread."""
 
 import asyncio
 import contextlib
@@ -18,15 +18,15 @@ from typing import Any, NoReturn
 import aiofiles
 import msgspec
 
-from ..rules.budgets import WriteBudget
-from ..tiers.folder import Folder
-from . import host
-from .cache import Cache
-from .connection import Connection
+from .. import host
+from ..ipc.home import Home, write_atomically
+from ..tiers.context import Context, TierStats
+from ..tiers.disk.store import DiskStore
+from .cache.cache import Cache
 from .doorway import AlreadyRunning, Doorway
-from .governor import Governor
-from .home import Home, write_atomically
-from .readings import Readings
+from .drives import HomeDrives
+from .governor import Governor, Readings
+from .peer_socket import PeerSocket
 from .service import Service
 from .threads import ThreadJobs, threads_for
 
@@ -39,7 +39,7 @@ THREADS = threads_for(len(os.sched_getaffinity(0)))
 
 
 def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> NoReturn:
-    """After a bug the books can't be trusted. A dead keeper is a miss, and is started again."""
+    """After a bug its state can't be trusted. A dead keeper is a miss, and is started again."""
     logger.critical("%s", context["message"], exc_info=context.get("exception"))
     os._exit(1)
 
@@ -55,7 +55,7 @@ async def _accept(listener: socket.socket, service: Service) -> None:
                 continue
             credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             if struct.unpack("iII", credentials)[1] in (0, os.geteuid()):
-                Connection(client, service)
+                PeerSocket(client, service)
             else:
                 client.close()
 
@@ -66,29 +66,18 @@ class _Process:
         self._record = home.state / "disk-writes.json"  # So that a restart refills no budget.
         self._loop = asyncio.get_running_loop()
         self._jobs = ThreadJobs(THREADS)
-        self._cache = Cache(host.steady_time, time.time, self._jobs)
-        readings = Readings(
-            home.path,
-            partial(host.read_memory, host.memory_cgroups()),
-            home.read_file_if_any,
-            host.read_drive,
-            self._open_folder,
-            home.used_folders(),
-        )
-        self._service = Service(self._cache, Governor(self._cache, readings, variables))
+        context = Context(host.steady_time, time.time, self._jobs, TierStats())
+        self._drives = HomeDrives(home, will_write=True)
+        self._disk = DiskStore(context, self._drives, self._drives.used_folders())
+        self._cache, self._budget = Cache(context, self._disk), self._disk.writer.budget
+        read_memory = partial(host.read_memory, host.memory_cgroups())
+        running = len(home.running_engines())
+        readings = Readings(home.path, read_memory, home.read_file_if_any, running)
+        self._service = Service(self._cache, Governor(self._cache, self._disk, readings, variables))
         self._service.on_housekeeping_due = self._plan_housekeeping
         self._jobs.after_some = self._service.advance
         self._accepting: asyncio.Task[None] | None = None
         self._is_mending = self._is_planned = False
-
-    def _open_folder(self, path: Path) -> Folder:
-        folder = Folder(path)
-        try:
-            self._home.note_folders([path])
-        except OSError:  # No copy may go where `clear` wouldn't look.
-            folder.close()
-            raise
-        return folder
 
     def _plan_housekeeping(self) -> None:
         """A timer runs after the sockets that are ready, so each slice lets lookups in."""
@@ -105,7 +94,8 @@ class _Process:
         """In a thread."""
         listener = self._doorway.mend()
         with contextlib.suppress(OSError):
-            self._home.note_folders(folders)
+            for folder in folders:
+                self._drives.note(folder)
         return listener
 
     def _listen(self, listener: socket.socket | OSError | None) -> None:
@@ -123,17 +113,21 @@ class _Process:
         with contextlib.suppress(OSError, ValueError):
             async with aiofiles.open(self._record, "rb") as file:
                 spent, at = msgspec.json.decode(await file.read(), type=tuple[float, float])
-            budget = self._cache.saver.budget
-            budget.spent, budget.spent_at = spent, self._cache.clock() - max(time.time() - at, 0)
+            self._budget.spent = spent
+            self._budget.spent_at = self._cache.clock() - max(time.time() - at, 0)
 
-    def _save_record(self, budget: WriteBudget) -> None:
-        at = time.time() - (self._cache.clock() - budget.spent_at)
-        write_atomically(self._record, f"[{budget.spent}, {at}]")
+    def _save_record(self) -> None:
+        at = time.time() - (self._cache.clock() - self._budget.spent_at)
+        write_atomically(self._record, f"[{self._budget.spent}, {at}]")
 
     def _leave(self) -> None:
         self._doorway.close()
-        if self._cache.tally.disk_written_bytes:
-            self._save_record(self._cache.saver.budget)
+        if self._cache.stats.disk_written_bytes:
+            self._save_record()
+
+    def _count_blocks(self) -> int:
+        saved = (runs for index in self._disk.folders.indexes for runs in index.runs.values())
+        return sum(map(len, saved)) + sum(len(x.blocks) for x in self._cache.ram.pools.values())
 
     async def serve(self, listener: socket.socket | None) -> NoReturn:
         cache, service = self._cache, self._service
@@ -147,13 +141,14 @@ class _Process:
             await asyncio.sleep(TICK_SECONDS if service.stop_by is None else 0.01)
             service.tick()
             if not self._is_mending and service.stop_by is None:
-                self._is_mending, folders = True, [disk.folder.root.parent for disk in cache.disks]
+                folders = [index.folder.root.parent for index in self._disk.folders.indexes]
+                self._is_mending = True
                 self._jobs.run("home", partial(self._mend, folders), self._listen)
-            now, written = cache.clock(), cache.tally.disk_written_bytes
+            now, written = cache.clock(), cache.stats.disk_written_bytes
             if written > recorded_bytes and now - recorded_at > RECORD_SECONDS:
                 recorded_bytes, recorded_at = written, now
-                self._jobs.run("chores", partial(self._save_record, cache.saver.budget), bool)
-            if now - collected_at > RECORD_SECONDS and cache.blocks() < COLLECTED_BLOCKS:
+                self._jobs.run("chores", self._save_record, bool)
+            if now - collected_at > RECORD_SECONDS and self._count_blocks() < COLLECTED_BLOCKS:
                 collected_at = now
                 gc.collect()
         with contextlib.suppress(OSError):  # A timeout too.

@@ -10,9 +10,7 @@ from ..tiers.context import Jobs
 logger = logging.getLogger(__name__)
 
 STEADY_SECONDS = 0.15
-VANISHED = (
-    "it is gone or blank, so the last settings hold. `pendra-vllm config set` writes it anew."
-)
+VANISHED = "it is gone or blank, so the last settings hold. `pendra-vllm config set` writes it."
 Entries = Mapping[str, str]
 
 

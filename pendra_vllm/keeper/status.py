@@ -1,20 +1,19 @@
-"""The breakdown by tier, as the keeper knows it."""
+"""Builds the answer to `GetStatus`, on the keeper's loop."""
 
 import os
 from collections.abc import Iterable
 
 from .. import __version__
+from ..ipc.protocol import EngineStatus, Report, Status, TierStatus
 from ..rules.budgets import NO_BUFFER, NO_SPARE_MEMORY, ram_share
 from ..rules.settings import MODES, Share
-from .cache import Cache
+from .cache.cache import Cache
+from .cache.peer import Peer
 from .governor import Governor
-from .peer import Peer
-from .protocol import EngineStatus, Report, Status, TierStatus
 
 TIERS = ("gpu", "ram", "disk")
 _COUNTS = ("reused_tokens", "lookups", "hits", "saved_seconds")
 _SIZES = ("held_bytes", "limit_bytes")
-WRITES_SPENT = "The day's write budget (disk_writes) is nearly spent, so fewer copies are saved"
 MAX_REMEMBERED_ENGINES = 256
 
 
@@ -25,7 +24,7 @@ def _add(total: TierStatus, parts: Iterable[TierStatus | None], names: Iterable[
                 setattr(total, name, (getattr(total, name) or 0) + value)
 
 
-class Ledger:
+class ReportedStats:
     """Each engine's latest counts. They stay in the totals when it has gone."""
 
     def __init__(self, since: float) -> None:
@@ -78,10 +77,10 @@ def _engine_status(peer: Peer, governor: Governor) -> EngineStatus | None:
     )
 
 
-def build_status(cache: Cache, governor: Governor, ledger: Ledger) -> Status:
+def build_status(cache: Cache, governor: Governor, reported: ReportedStats) -> Status:
     engines = [engine for peer in cache.engines if (engine := _engine_status(peer, governor))]
     modes = [peer.policy.mode for peer in cache.engines] or [governor.settings.mode]
-    mode, tiers = max(modes, key=MODES.index), ledger.totals()
+    mode, tiers = max(modes, key=MODES.index), reported.totals()
     _add(tiers["gpu"], [engine.tiers.get("gpu") for engine in engines], _SIZES)
 
     ram, setting = tiers["ram"], governor.settings.ram
@@ -92,55 +91,43 @@ def build_status(cache: Cache, governor: Governor, ledger: Ledger) -> Status:
     if mode != "off" and governor.spare < ram_share(governor.settings, governor.memory.total):
         ram.limit_source += "; less while other programs need the memory"
         ram.problem = None if cache.ram.limit else NO_SPARE_MEMORY
-    if (drives := governor.drives).ram_taken:
+    if governor.folders.ram_taken:
         ram.limit_source += "; less the cache folder, which is in RAM"
 
-    disk, tier = tiers["disk"], cache.disk
-    unreadable, error = tier.unreadable() if tier else (0, None)
-    disk.held_bytes, disk.limit_bytes = tier.held if tier else 0, 0
+    disk, saved = tiers["disk"], cache.store.status()
+    disk.held_bytes, disk.limit_bytes = saved.held_bytes, 0
     if mode == "memory+nvme":
-        disk.limit_bytes, disk.limit_source = tier.limit if tier else 0, drives.budget.label
-        disk.problem = (
-            drives.problem
-            or (tier.problem if tier else None)
-            or ("A write to the drive hangs" if cache.saver.is_stuck() else None)
-            or ("Reads from the drive hang, or are far behind" if tier and tier.is_behind else None)
-            or drives.budget.problem
-            or (NO_BUFFER if governor.buffer_wanted and not cache.ram.capacity else None)
-            or (WRITES_SPENT if cache.saver.is_out_of_budget() else None)
-        )
-    if error and not disk.problem:
-        disk.problem = f"Cache files can't be read ({unreadable:,}): {error.strerror or error}"
+        disk.limit_bytes, disk.limit_source = cache.store.limit, saved.limit_source
+        has_no_buffer = governor.buffer_wanted and not cache.ram.capacity
+        disk.problem = saved.problem or (NO_BUFFER if has_no_buffer else None)
+    elif saved.unreadable:
+        disk.problem = saved.problem
 
-    tally = cache.tally
+    stats = cache.stats
     return Status(
         keeper_pid=os.getpid(),
-        since=ledger.since,
+        since=reported.since,
         mode=mode,
         cache_dir=str(governor.cache_dir),
-        pending_writes=cache.saver.pending_blocks + cache.leases.storing_blocks(),
-        indexed=drives.is_ready and not drives.is_exploring and all(d.indexed for d in cache.disks),
+        pending_writes=cache.write_behind.pending_blocks + cache.leases.storing_blocks(),
+        indexed=saved.is_indexed,
         tiers=tiers,
         engines=engines,
-        disk_written_bytes=tally.disk_written_bytes,
-        disk_errors=tally.disk_errors,
-        evictions=dict(tally.evictions),
-        skipped_stores=dict(tally.skipped_stores),
+        disk_written_bytes=stats.disk_written_bytes,
+        disk_errors=stats.disk_errors,
+        evictions=dict(stats.evictions),
+        skipped_stores=dict(stats.skipped_stores),
         settings_problem=governor.file.problem,
         host_variables=governor.host_variables,
         self_started=governor.self_started,
         memory_bytes=governor.memory.total,
         memory_free_bytes=governor.memory.free,
-        divergence_lost_tokens=ledger.lost_tokens(),
+        divergence_lost_tokens=reported.lost_tokens(),
         unified_memory=any(engine.footprint.unified_memory for engine in engines),
         ram_mapped_bytes=cache.ram.mapped,
         memory_spare_bytes=governor.spare,
-        unreadable_files=unreadable,
-        other_folders={
-            str(other.folder.root.parent): other.held
-            for other in cache.disks
-            if other is not tier and other.held
-        },
+        unreadable_files=saved.unreadable,
+        other_folders=saved.elsewhere,
         vanished_settings=dict(governor.file.entries) if governor.file.has_vanished else {},
         keeper_version=__version__,
     )

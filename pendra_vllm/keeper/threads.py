@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..tiers.context import Lane, T
-from ..tiers.saver import WRITES_AT_ONCE
+from ..tiers.disk.writer import WRITES_AT_ONCE
 
 REPORTS_AT_ONCE = 64
 

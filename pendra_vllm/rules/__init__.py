@@ -1,1 +1,1 @@
-"""Pure functions and records. Nothing here does I/O or imports the rest of the package."""
+"""Pure functions and records, for any thread. None does I/O, or imports the other folders."""

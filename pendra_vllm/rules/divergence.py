@@ -1,22 +1,22 @@
 """Finds prompts that part from an earlier one for a short section, and then match it again.
 
-It sees no tokens. A prompt's *marks* are a 32-bit keyed fingerprint for each token, of the window
-that ends there, so text that has shifted still has the same marks.
+It sees no tokens, only a 32-bit keyed fingerprint for each, of the window that ends there. So text
+that has shifted has the same fingerprints. The scheduler's thread owns it.
 """
 
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-WINDOW = 8  # Tokens under each mark.
-MARK_BYTES = 4
+WINDOW = 8  # Tokens under each fingerprint.
+PRINT_BYTES = 4
 MAX_SECTION = 256  # Tokens. What differs for longer is another prompt, not a stamp.
 MIN_LOST = 256
 MAX_TOKENS = 2**21  # In each of two generations.
 ANCHOR_STEP = 64
 MIN_MATCH = 32  # Less is a turn of phrase, or the chat template's own words.
 _SKIPS = (24, 48, 96, 176, MAX_SECTION + WINDOW)  # Where the earlier prompt is searched from.
-_NEEDLE_BYTES = 2 * MARK_BYTES
+_NEEDLE_BYTES = 2 * PRINT_BYTES
 _MAX_CANDIDATES = 8
 _MAX_STRETCHES = 24
 
@@ -38,78 +38,78 @@ def common_length(a: bytes, b: bytes, item_bytes: int) -> int:
 
 
 def _resumption(
-    marks: bytes, at: int, earlier: bytes, earlier_at: int
+    prints: bytes, at: int, earlier: bytes, earlier_at: int
 ) -> tuple[int, int, int] | None:
     """Past a short section in each: where they match again in each, and for how long."""
     for skip in _SKIPS:
-        theirs, first = (earlier_at + skip) * MARK_BYTES, at * MARK_BYTES
+        theirs, first = (earlier_at + skip) * PRINT_BYTES, at * PRINT_BYTES
         needle = earlier[theirs : theirs + _NEEDLE_BYTES]
-        ours = marks.find(needle, first, first + (skip + MAX_SECTION + MIN_MATCH) * MARK_BYTES)
-        if ours < 0 or ours % MARK_BYTES or len(needle) < _NEEDLE_BYTES:
+        ours = prints.find(needle, first, first + (skip + MAX_SECTION + MIN_MATCH) * PRINT_BYTES)
+        if ours < 0 or ours % PRINT_BYTES or len(needle) < _NEEDLE_BYTES:
             continue
-        before = marks[first:ours][::-1], earlier[earlier_at * MARK_BYTES : theirs][::-1]
-        # A mark matches only once its whole window does.
-        back = common_length(*before, MARK_BYTES) + WINDOW - 1
-        back = min(back, skip, ours // MARK_BYTES - at)
-        start = ours // MARK_BYTES - back
-        length = back + common_length(marks[ours:], earlier[theirs:], MARK_BYTES)
+        before = prints[first:ours][::-1], earlier[earlier_at * PRINT_BYTES : theirs][::-1]
+        # A fingerprint matches only once its whole window does.
+        back = common_length(*before, PRINT_BYTES) + WINDOW - 1
+        back = min(back, skip, ours // PRINT_BYTES - at)
+        start = ours // PRINT_BYTES - back
+        length = back + common_length(prints[ours:], earlier[theirs:], PRINT_BYTES)
         if length >= MIN_MATCH and max(start - at, skip - back) <= MAX_SECTION:
             return start, earlier_at + skip - back, length
     return None
 
 
-def _stretches(marks: bytes, earlier: bytes, parted: int) -> Iterator[range]:
-    """Of `marks`, that match again, each one short section after the last."""
+def _stretches(prints: bytes, earlier: bytes, parted: int) -> Iterator[range]:
+    """Of `prints`, that match again, each one short section after the last."""
     at = earlier_at = parted
-    while found := _resumption(marks, at, earlier, earlier_at):
+    while found := _resumption(prints, at, earlier, earlier_at):
         start, earlier_start, length = found
         at, earlier_at = start + length, earlier_start + length
         yield range(start, at)
 
 
 class Finder:
-    """Earlier prompts are indexed by one mark in every 64, and asked about by all in a stretch."""
+    """Earlier prompts are indexed by one fingerprint in 64, and looked up by all of a stretch."""
 
     def __init__(self) -> None:
         self._newer: dict[int, bytes] = {}
         self._older: dict[int, bytes] = {}
         self._tokens = 0
 
-    def observe(self, marks: bytes, reused: int, block_tokens: int) -> Divergence | None:
+    def observe(self, prints: bytes, reused: int, block_tokens: int) -> Divergence | None:
         """`reused` tokens hit, which is up to a block short of where the prompt parted."""
-        marks = marks[: MAX_TOKENS * MARK_BYTES]
-        if len(marks) < MIN_LOST * MARK_BYTES:
+        prints = prints[: MAX_TOKENS * PRINT_BYTES]
+        if len(prints) < MIN_LOST * PRINT_BYTES:
             return None
         best, budget = Divergence(0, 0, MIN_LOST - 1), _MAX_STRETCHES
         tried: set[int] = set()
         # Past a shared system prompt, another prompt may match on, so each match adds a place.
         places = [max(reused - ANCHOR_STEP, 0)]
-        for earlier in self._candidates(marks, places, block_tokens):
+        for earlier in self._candidates(prints, places, block_tokens):
             if id(earlier) in tried:
                 continue
             if len(tried) == _MAX_CANDIDATES or not budget:
                 break
             tried.add(id(earlier))
-            parted = common_length(marks, earlier, MARK_BYTES)
-            if found := list(itertools.islice(_stretches(marks, earlier, parted), budget)):
+            parted = common_length(prints, earlier, PRINT_BYTES)
+            if found := list(itertools.islice(_stretches(prints, earlier, parted), budget)):
                 budget -= len(found)
                 lost = sum(max(stretch.stop - max(stretch.start, reused), 0) for stretch in found)
                 if lost > best.lost:
                     best = Divergence(parted, found[0].start - parted, lost)
                     places.append(found[-1].stop)
-        self._remember(marks)
+        self._remember(prints)
         return best if best.lost >= MIN_LOST else None
 
-    def _candidates(self, marks: bytes, places: list[int], block_tokens: int) -> Iterator[bytes]:
+    def _candidates(self, prints: bytes, places: list[int], block_tokens: int) -> Iterator[bytes]:
         reach = block_tokens + MAX_SECTION + 3 * ANCHOR_STEP
         for first in places:
-            near = memoryview(marks).cast("I")[first : first + reach]
+            near = memoryview(prints).cast("I")[first : first + reach]
             for index in (self._newer, self._older):
                 yield from filter(None, map(index.get, near))
 
-    def _remember(self, marks: bytes) -> None:
-        values = memoryview(marks).cast("I")
+    def _remember(self, prints: bytes) -> None:
+        values = memoryview(prints).cast("I")
         if self._tokens + len(values) > MAX_TOKENS:
             self._older, self._newer, self._tokens = self._newer, {}, 0
         self._tokens += len(values)
-        self._newer.update(dict.fromkeys(values[ANCHOR_STEP // 2 :: ANCHOR_STEP], marks))
+        self._newer.update(dict.fromkeys(values[ANCHOR_STEP // 2 :: ANCHOR_STEP], prints))

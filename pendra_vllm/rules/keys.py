@@ -11,7 +11,7 @@ from .units import PAGE, round_up
 KEY_BYTES = 24  # At most: a shorter block hash gives a shorter key.
 
 
-class Layout(msgspec.Struct, frozen=True, array_like=True):
+class SlotLayout(msgspec.Struct, frozen=True, array_like=True):
     """One namespace's copies on one host."""
 
     namespace: str
@@ -28,15 +28,15 @@ def slot_size(block_bytes: int) -> int:
     return max(round_up(block_bytes), PAGE)
 
 
-def digest_of(facts: Mapping[str, object]) -> str:
-    """Of JSON-like facts, whatever their order."""
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+def digest_of(inputs: Mapping[str, object]) -> str:
+    """Of JSON-like values, whatever their order."""
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def salt_digest(salt: str | None) -> bytes:
     return hashlib.sha256(salt.encode(errors="surrogatepass")).digest()[:16] if salt else b""
 
 
-def copy_keys(offload_keys: Iterable[bytes]) -> list[bytes]:
+def block_keys_of(offload_keys: Iterable[bytes]) -> list[bytes]:
     """From vLLM's own keys, which are a block hash and then its KV group."""
     return [key[-KEY_BYTES:] for key in offload_keys]

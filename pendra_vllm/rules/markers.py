@@ -1,6 +1,6 @@
 """Finds what says "not on disk" in a request, however it is spelt and wherever it stands.
 
-It scans JSON's bytes. A parse would cost more, lose a repeated key, and fail on deep nesting.
+It scans JSON's bytes, in any thread. A parse would cost more, and lose a repeated key.
 """
 
 import dataclasses
@@ -16,6 +16,7 @@ SALT_PREFIX = "pendra-private"
 PARAMS = "kv_transfer_params"
 # What these hold is the prompt's own text, which may quote a marker.
 _TEXT_FIELDS = ("content", "text", "prompt", "input", "output", "system", "instructions")
+_NAMES = ("endra", "ENDRA")
 _MAX_LAYERS = 8  # Of JSON text in JSON text.
 
 # What is repeated with `+` must be atomic, `(?>`, or Python before 3.11.5 loses its place.
@@ -72,6 +73,13 @@ def _pattern() -> str:
 
 _find = re.compile(_pattern().encode(), re.DOTALL).findall
 _find_misshapen = re.compile(f'"{PARAMS}{_NO_OBJECT}'.encode()).search
+# For the few bodies that have our name: at the end of a longer key, split over two, or in no JSON.
+_SPLIT = rf'"\s*+:\s*+\{{[^{{}}]{{0,256}}?"{_spelt("private")}{_COLON}(?!false)'
+_STRAY = [
+    *(rf"{name}(?:{_GAP}{_spelt('private')}{_COLON}(?!false)|{_SPLIT})" for name in _NAMES),
+    rf'extra_body{_COLON}"(?>[^"\\]|\\.){{0,4096}}?{_spelt(MARKER)}[\' ]*+[:=](?! *+[fF]alse)',
+]
+_find_stray = [re.compile(pattern.encode()).search for pattern in _STRAY]
 _SALT = re.compile(f'"{_GAP}{_spelt(SALT_PREFIX)}')
 _HEADER = re.compile(b"private|save|salt|retention|params|body|xargs").search  # In lower case.
 _unescape = json.JSONDecoder(strict=False).raw_decode
@@ -82,6 +90,8 @@ def scan(raw: bytes, layer: int = 0) -> tuple[bool, bool]:
 
     The second may be a marker gone wrong, so it is never public either.
     """
+    if any(name.encode() in raw for name in _NAMES) and any(find(raw) for find in _find_stray):
+        return True, bool(_find_misshapen(raw))
     if not (found := _find(raw)):
         return False, False
     misshapen, texts = False, []
@@ -131,19 +141,18 @@ def salt_is_private(salt: object) -> bool:
 
 def _in_pairs(pairs: Iterable[Iterable[str]]) -> bool:
     """A plain false can only be written as text here. A name may be a path, as in `a[b]`."""
-    return carries_marker(
-        [
-            {part: value != "false" and value}
-            for name, value in pairs
-            for part in {name, *re.split(r"[.\[]", name)}
-        ]
-    )
+    parts = ((part, value) for name, value in pairs for part in {name, *re.split(r"[.\[]", name)})
+    return carries_marker([{part: value != "false" and value} for part, value in parts])
 
 
 def in_query(query: bytes) -> bool:
-    fields = (field.partition("=")[::2] for field in re.split("[&;]", query.decode("latin-1")))
-    # Twice, since a proxy may have encoded it again.
-    return _in_pairs([unquote_plus(unquote_plus(part)) for part in field] for field in fields)
+    def plain(text: str) -> str:
+        return unquote_plus(unquote_plus(text))  # A proxy may have encoded it again.
+
+    # Its separators may have been encoded too, or may be part of a value.
+    raw = query.decode("latin-1")
+    fields = {*re.split("[&;?]", plain(raw)), *map(plain, re.split("[&;]", raw))}
+    return _in_pairs(field.partition("=")[::2] for field in fields)
 
 
 def in_headers(headers: Iterable[tuple[bytes, bytes]]) -> bool:

@@ -1,17 +1,26 @@
-"""Who may use which tier: ownership and modes."""
+"""Where blocks may go, and what the settings allow an engine. Pure, so for any thread."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
 
 from .settings import DEFINITIONS, MODES, Mode, resolve
 
 
-@dataclass(frozen=True)
-class Policy:
-    """What binds one engine's copies."""
+class Reach(IntEnum):
+    """How far a request's blocks may go. Of two, the lower holds."""
+
+    NOWHERE = 0  # Erased, or its weights have changed: it neither loads nor stores.
+    PRIVATE = 1  # RAM, and no KV event tells of them.
+    RAM = 2
+    ANY = 3  # Only such a request may save, read or refresh what is below RAM.
+
+
+class Policy(NamedTuple):
+    """What the settings allow one engine."""
 
     mode: Mode
-    all_private: bool
+    reach: Reach
 
 
 def policy_for(
@@ -26,10 +35,7 @@ def policy_for(
         return any(DEFINITIONS[key].variable in keeper_variables for key in keys)
 
     modes = [engine.mode, keeper.mode] if keeper_sets("mode", "ownership") else [engine.mode]
-    all_private = engine.private == "all" or (keeper_sets("private") and keeper.private == "all")
-    return Policy(min(modes, key=MODES.index), all_private)
-
-
-def may_use_disk(policy: Policy, private_request: bool) -> bool:
-    """The one decision: whether a request may save, read or refresh disk copies."""
-    return policy.mode == "memory+nvme" and not policy.all_private and not private_request
+    mode = min(modes, key=MODES.index)
+    if engine.private == "all" or (keeper_sets("private") and keeper.private == "all"):
+        return Policy(mode, Reach.PRIVATE)
+    return Policy(mode, Reach.ANY if mode == "memory+nvme" else Reach.RAM)

@@ -52,10 +52,6 @@ def _words(text: str) -> str:
     return " ".join(text.lower().split()).replace("automatic", "auto")
 
 
-def _one_of(*choices: str) -> Callable[[str], str | None]:
-    return lambda text: word if (word := _words(text).replace(" ", "")) in choices else None
-
-
 def _ram(text: str) -> str | Share | int | None:
     text = _words(text)
     if share := re.fullmatch(rf"{NUMBER} ?(%|percent)", text):
@@ -94,31 +90,31 @@ class Definition:
     takes: str
 
 
+def _choice(variable: str, *words: str) -> Definition:
+    def parse(text: str) -> str | None:
+        return word if (word := _words(text).replace(" ", "")) in words else None
+
+    return Definition(variable, parse, f"{', '.join(words[:-1])} or {words[-1]}")
+
+
+def _ttl(text: str) -> float | None:
+    return parse_duration(_words(text)) or None
+
+
+_RAM = "auto, off, a share up to 100% (30%) or a size (64GiB, 64GB)"
+_WRITES = "auto, unlimited or a size a day (2TB)"
+_FOLDER = "a folder on this host (/mnt/nvme, ~/fast), not a URL"
 DEFINITIONS = {
-    "mode": Definition("PENDRA_KV_CACHE", _one_of(*MODES), "off, memory or memory+nvme"),
-    "ownership": Definition(
-        "PENDRA_OWNERSHIP", _one_of("self", "rented", "pendra"), "self, rented or pendra"
-    ),
-    "ram": Definition(
-        "PENDRA_KV_RAM", _ram, "auto, off, a share up to 100% (30%) or a size (64GiB, 64GB)"
-    ),
+    "mode": _choice("PENDRA_KV_CACHE", *MODES),
+    "ownership": _choice("PENDRA_OWNERSHIP", "self", "rented", "pendra"),
+    "ram": Definition("PENDRA_KV_RAM", _ram, _RAM),
     "disk_cap": Definition("PENDRA_KV_DISK_CAP", _disk_cap, "auto, 0 or a size (250GB, 1.5TiB)"),
-    "disk_writes": Definition(
-        "PENDRA_KV_DISK_WRITES", _disk_writes, "auto, unlimited or a size a day (2TB)"
-    ),
-    "cache_dir": Definition(
-        "PENDRA_KV_CACHE_DIR", _folder, "a folder on this host (/mnt/nvme, ~/fast), not a URL"
-    ),
-    "ttl": Definition(
-        "PENDRA_KV_TTL",
-        lambda text: parse_duration(_words(text)) or None,
-        "a duration above zero, with its unit (8s, 24h)",
-    ),
-    "density": Definition(
-        "PENDRA_KV_DENSITY", _one_of("standard", "compact"), "standard or compact"
-    ),
-    "private": Definition("PENDRA_KV_PRIVATE", _one_of("marked", "all"), "marked or all"),
-    "keeper": Definition("PENDRA_KV_KEEPER", _one_of("auto", "external"), "auto or external"),
+    "disk_writes": Definition("PENDRA_KV_DISK_WRITES", _disk_writes, _WRITES),
+    "cache_dir": Definition("PENDRA_KV_CACHE_DIR", _folder, _FOLDER),
+    "ttl": Definition("PENDRA_KV_TTL", _ttl, "a duration above zero, with its unit (8s, 24h)"),
+    "density": _choice("PENDRA_KV_DENSITY", "standard", "compact"),
+    "private": _choice("PENDRA_KV_PRIVATE", "marked", "all"),
+    "keeper": _choice("PENDRA_KV_KEEPER", "auto", "external"),
 }
 _VARIABLES = [HOME_VARIABLE, *(definition.variable for definition in DEFINITIONS.values())]
 
@@ -174,10 +170,8 @@ def resolve(variables: Mapping[str, str], file: Mapping[str, str]) -> Settings:
     """A variable beats the file, which beats the default."""
     values, origins = {}, {}
     for key, definition in DEFINITIONS.items():
-        for origin, text in (
-            (FROM_FILE, file.get(key)),
-            (definition.variable, variables.get(definition.variable)),
-        ):
+        given = {FROM_FILE: file.get(key), definition.variable: variables.get(definition.variable)}
+        for origin, text in given.items():
             if text is not None:
                 values[key], origins[key] = parse_value(key, text, origin), origin
     if values.get("ownership") == "pendra":

@@ -14,17 +14,9 @@ _SIZES = {"b": 1, "byte": 1, "bytes": 1} | {
     for power, prefix in enumerate("kmgtp", 1)
     for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024))
 }
-_DURATIONS = {
-    name: seconds
-    for names, seconds in (
-        ("s sec secs second seconds", 1),
-        ("m min mins minute minutes", 60),
-        ("h hr hrs hour hours", 3600),
-        ("d day days", DAY),
-        ("w week weeks", 7 * DAY),
-    )
-    for name in names.split()
-}
+_SECONDS = {"s sec secs second seconds": 1, "m min mins minute minutes": 60}
+_SECONDS |= {"h hr hrs hour hours": 3600, "d day days": DAY, "w week weeks": 7 * DAY}
+_DURATIONS = {name: seconds for names, seconds in _SECONDS.items() for name in names.split()}
 
 
 def parse_size(text: str) -> int | None:
@@ -74,3 +66,12 @@ def show_duration(seconds: float) -> str:
 
 def round_up(size: int, step: int = PAGE) -> int:
     return -(-size // step) * step
+
+
+def printable(text: str) -> str:
+    """Model names and paths are users' text, and stay text."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def show_count(value: int | None) -> str:
+    return "-" if value is None else f"{value:,}"

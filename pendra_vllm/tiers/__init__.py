@@ -1,1 +1,1 @@
-"""What the keeper holds: RAM segments, disk files, their indexes and eviction."""
+"""Where copies are kept. `base.py` is the contract for a store below RAM."""

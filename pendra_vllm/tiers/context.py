@@ -1,10 +1,10 @@
-"""What the tiers need from the process around them. Tests bring their own."""
+"""The clocks, threads and counters that the keeper's loop lends its tiers."""
 
 import itertools
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from .journal import Journal
 
@@ -35,14 +35,13 @@ class Slices:
         if len(self._tasks) == 1:
             self.run()
 
-    def run(self) -> bool:
-        """One slice. Returns whether any are left."""
+    def run(self) -> None:
+        """One slice."""
         if self._tasks and not list(itertools.islice(self._tasks[0], 1)):
             self._tasks.popleft()
-        return bool(self._tasks)
 
 
-class Tally:
+class TierStats:
     """Counts since the keeper started."""
 
     def __init__(self) -> None:
@@ -55,3 +54,10 @@ class Tally:
     def note_disk_error(self, kind: str, error: OSError) -> None:
         self.disk_errors[kind] += 1
         logger.warning("Disk tier: %s error: %s", kind, str(error))
+
+
+class Context(NamedTuple):
+    clock: Callable[[], float]  # It never steps.
+    wall_clock: Callable[[], float]  # Only for stamps that others read.
+    jobs: Jobs
+    stats: TierStats

@@ -1,4 +1,4 @@
-"""Collects the keys whose place may have changed, for those who follow a namespace."""
+"""Collects the keys whose tier may have changed, for KV events. The keeper's loop owns it."""
 
 from collections.abc import Iterable
 
@@ -17,6 +17,10 @@ class Journal:
 
     def unfollow(self, who: object) -> None:
         self._followers.pop(who, None)
+
+    def start_afresh(self) -> None:
+        """Too much has changed to name it."""
+        self._followers.clear()
 
     def note(self, namespace: str, keys: Iterable[bytes]) -> None:
         if not self._followers:

@@ -1,7 +1,6 @@
-"""A map from block keys, for the keeper's loop."""
+"""A map from block keys that never resizes all at once. The keeper's loop owns each."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Generic, TypeVar
 
@@ -48,6 +47,3 @@ class KeyMap(Generic[V]):
         for key in keys:
             if parts[key[0]].get(key) is value:
                 del parts[key[0]][key]
-
-    def values(self) -> Iterator[V]:
-        return itertools.chain.from_iterable(map(dict.values, self.parts))

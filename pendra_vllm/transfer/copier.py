@@ -1,4 +1,4 @@
-"""One rank's means of copying, all made at start: its marks, and a way in and out."""
+"""Builds a rank's marks, and its ways in and out of the pool, on the model's thread at the start."""
 
 from .device import Device
 from .inbound import Inbound

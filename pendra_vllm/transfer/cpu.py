@@ -1,4 +1,4 @@
-"""Copies within host memory, for the ring and vLLM's CPU platform: no GIL, one call a batch."""
+"""Copies within host memory, for the ring and vLLM's CPU platform, in threads without the GIL."""
 
 import contextlib
 import ctypes

@@ -4,9 +4,9 @@ import contextlib
 import logging
 import math
 import os
+import threading
 from collections.abc import Collection
 
-import numpy as np
 import torch
 
 from .cpu import CpuEngine, leave_model_core
@@ -32,10 +32,8 @@ class Device:
         index: int = 0,
     ) -> None:
         """`cores` are those of `numa_node`. `neighbours` counts the host's ranks, this one too."""
-        self.runtime = runtime
-        self.numa_node = numa_node
-        self.cores = cores
-        self.neighbours = neighbours
+        self.runtime, self.neighbours = runtime, neighbours
+        self.numa_node, self.cores, self._entered = numa_node, cores, threading.local()
         self.index = index  # Torch's, which counts only the devices visible to this process.
         threads = min(HOST_COPY_THREADS, os.cpu_count() or 1)
         self._host = CpuEngine(threads, lambda: threads, True, self._move_to_cores)
@@ -46,7 +44,12 @@ class Device:
             os.sched_setaffinity(0, os.sched_getaffinity(0).intersection(self.cores))
 
     def enter_thread(self) -> None:
-        """Call in each of our threads, before it uses the runtime."""
+        """Call in each of our threads, before it uses the runtime. It acts once."""
+        if not hasattr(self._entered, "done"):
+            self._enter()
+            self._entered.done = True
+
+    def _enter(self) -> None:
         self._move_to_cores()
 
     def synchronize(self) -> None:
@@ -59,9 +62,7 @@ class Device:
     def copy_in_host(self, targets: Addresses, sources: Addresses, sizes: Addresses) -> None:
         """In the calling thread and a few helpers, without the GIL."""
         batch, stream = self._host.new_batch(len(sizes)), self._host.new_stream()
-        np.copyto(batch.dst_ptrs, targets)
-        np.copyto(batch.src_ptrs, sources)
-        np.copyto(batch.sizes, sizes)
+        batch.dst_ptrs[:], batch.src_ptrs[:], batch.sizes[:] = targets, sources, sizes
         try:
             stream.submit(batch, len(sizes))
         finally:
@@ -71,8 +72,8 @@ class Device:
 class Gpu(Device):
     is_gpu = True
 
-    def enter_thread(self) -> None:
-        super().enter_thread()
+    def _enter(self) -> None:
+        super()._enter()
         self.make_current()
         try:
             self.runtime.relax_stream_capture()

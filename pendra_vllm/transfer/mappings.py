@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
+from ..faults import Contained
 from .device import Device
-from .faults import Contained
 
 logger = logging.getLogger("vllm.pendra")
 
@@ -62,8 +62,7 @@ class Hold:
 class Mappings:
     def __init__(self, device: Device, pins: bool) -> None:
         self.busy_until = -math.inf  # Till then the engine counts as stepping.
-        self._device = device
-        self._pins = pins
+        self._device, self._pins = device, pins
         self._live: dict[int, Mapping] = {}
         self._unprepared: set[Mapping] = set()
         self._retired: list[Mapping] = []
@@ -162,13 +161,10 @@ class Mappings:
         self._thread.join(5)
 
     def _work(self) -> None:
-        entered = False
         while (mapping := self._next_mapping()) is not None:
             went_well = False
             with self._pinning:
-                if not entered:
-                    self._device.enter_thread()
-                    entered = True
+                self._device.enter_thread()
                 went_well = self._prepare_next(mapping)
             with self._changed:
                 self._failures = 0 if went_well else self._failures + 1

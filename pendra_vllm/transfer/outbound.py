@@ -37,12 +37,7 @@ class Move:
 
 class Outbound:
     def __init__(
-        self,
-        device: Device,
-        pool: Pool,
-        ring: Ring,
-        marks: Marks,
-        channels: Sequence[Channel],
+        self, device: Device, pool: Pool, ring: Ring, marks: Marks, channels: Sequence[Channel]
     ) -> None:
         self._device, self._pool, self._ring, self._marks = device, pool, ring, marks
         self._flying: dict[Channel, list[Move]] = {channel: [] for channel in channels}
@@ -149,9 +144,8 @@ class Outbound:
 
     def _end(self, move: Move, place: Place) -> None:
         if place is Place.SLOT:
-            _blank_padding(
-                move.slot, int(self._pool.block_bytes[move.group]), self._ring.slot_bytes
-            )
+            used = int(self._pool.block_bytes[move.group])
+            _blank_padding(move.slot, used, self._ring.slot_bytes)
         if move.cell:
             self._free_cells.append(move.cell)
         move.place, move.cell = place, 0

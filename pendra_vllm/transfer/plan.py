@@ -27,12 +27,8 @@ class Pool:
         self.page_sizes = [[page.shape[1] for page in pages] for pages in groups]
         self.block_bytes: Addresses = np.array([sum(sizes) for sizes in self.page_sizes])
         self.most_pages = max(map(len, groups))
-        self._columns = [
-            np.array([[p.data_ptr(), p.stride(0), p.shape[1]] for p in pages], np.int64)
-            .reshape(-1, 3)
-            .T.copy()
-            for pages in groups
-        ]
+        rows = [[[p.data_ptr(), p.stride(0), p.shape[1]] for p in pages] for pages in groups]
+        self._columns = [np.array(own, np.int64).reshape(-1, 3).T.copy() for own in rows]
         self._offsets = [sizes.cumsum() - sizes for *_, sizes in self._columns]
 
     def plan(

@@ -1,12 +1,12 @@
-"""A little pinned memory, through which blocks reach the slots that aren't pinned."""
+"""Pinned cells for slots that aren't pinned: half for the load threads, half for the store's."""
 
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from ..faults import Contained
 from .device import Device
-from .faults import Contained
 from .runtime import Addresses
 
 RING_BYTES = 64 << 20  # Each way.

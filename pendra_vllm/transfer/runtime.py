@@ -1,4 +1,4 @@
-"""What we use of vLLM's `DeviceRuntime` and `CopyEngine`, so that this folder needs no vLLM."""
+"""The parts of vLLM's `DeviceRuntime` and `CopyEngine` that our copy threads use."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Addresses = NDArray[np.int64]
 
 
-class Batch(Protocol):
+class Descriptors(Protocol):
     src_ptrs: NDArray[Any]
     dst_ptrs: NDArray[Any]
     sizes: NDArray[Any]
@@ -29,7 +29,7 @@ class Stream(Protocol):
 
 class Engine(Protocol):
     def new_stream(self) -> Stream: ...
-    def new_batch(self, num_ops: int) -> Batch: ...
+    def new_batch(self, num_ops: int) -> Descriptors: ...
 
 
 class Runtime(Protocol):

@@ -21,7 +21,7 @@ from .plan import Blocks
 CHECK_BYTES = 32 << 20
 CPU_CHECK_BYTES = 4 << 20  # There it comes out of the model's own memory, and no link is timed.
 MAX_BLOCKS = 256
-PATIENCE_SECONDS = 20.0
+TIMEOUT_SECONDS = 20.0
 _SEGMENT = -1
 Bytes = NDArray[np.uint8]
 
@@ -49,7 +49,7 @@ def self_check(copier: Copier, mappings: Mappings) -> tuple[Speeds | None, Speed
     os.ftruncate(fd, count * copier.slot_bytes)
     slots = np.frombuffer(mmap.mmap(fd, 0), np.uint8).reshape(count, -1)
     mappings.add(_SEGMENT, fd, count, copier.slot_bytes)
-    mappings.wait_until_prepared(PATIENCE_SECONDS)
+    mappings.wait_until_prepared(TIMEOUT_SECONDS)
     if (hold := mappings.hold([_SEGMENT] * count, range(count))) is None:
         raise CheckFailed("shared memory can't be mapped")
     try:
@@ -108,7 +108,7 @@ def _round_trip(copier: Copier, blocks: Blocks, hold: Hold, slots: Bytes, by_rin
 
 
 def _store(copier: Copier, moves: list[Move], hold: Hold, by_ring: bool) -> None:
-    outbound, deadline = copier.outbound, time.monotonic() + PATIENCE_SECONDS
+    outbound, deadline = copier.outbound, time.monotonic() + TIMEOUT_SECONDS
     if by_ring:
         outbound.advance(urgent=moves)
     for move, slot, pinned in zip(moves, hold.addresses, hold.pinned, strict=True):

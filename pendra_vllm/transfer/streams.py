@@ -5,8 +5,8 @@ import time
 
 import numpy as np
 
+from ..faults import Contained
 from .device import Device
-from .faults import Contained
 from .plan import Blocks, Pool
 from .runtime import Addresses, Engine, Stream
 
@@ -55,14 +55,12 @@ class Channel:
     def __init__(self, device: Device, engine: Engine, pool: Pool, to_host: bool) -> None:
         self.stream = engine.new_stream()
         self.is_busy = False
-        self.blocks_at_once = max(
-            min(MAX_PIECES // pool.most_pages, MAX_BATCH_BYTES // int(pool.block_bytes.max())), 1
-        )
+        fit = min(MAX_PIECES // pool.most_pages, MAX_BATCH_BYTES // int(pool.block_bytes.max()))
+        self.blocks_at_once = max(fit, 1)
         self._batch = batch = engine.new_batch(self.blocks_at_once * pool.most_pages)
         ends = (batch.src_ptrs, batch.dst_ptrs) if to_host else (batch.dst_ptrs, batch.src_ptrs)
         self._columns = [column.view(np.int64) for column in (*ends, batch.sizes)]
-        self._device = device
-        self._pool = pool
+        self._device, self._pool = device, pool
         self._recovering = Contained("wait for a failed copy")
 
     def start(

@@ -178,8 +178,8 @@ def test_saved_copies_are_announced_again_after_a_restart(server, subscriber):
                 subscriber.listen() or list(map(subscriber.tokens, ("CPU", "STORAGE"))) == wanted
             )
         )
-        again.post("/sleep", params={"level": 2})  # Which voids the weights, and so the copies.
-        subscriber.hears(ram=0, disk=0)
+        again.post("/sleep", params={"level": 2})  # Which discards the weights.
         again.post("/wake_up")
+        subscriber.hears(ram=0, disk=0)
         again.complete(tokens[:100])
         subscriber.hears(ram=3, disk=0)

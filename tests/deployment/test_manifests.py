@@ -11,7 +11,7 @@ import yaml
 from dockerfile_parse import DockerfileParser
 
 from pendra_vllm import __version__
-from pendra_vllm.keeper.home import own_variables
+from pendra_vllm.ipc.home import own_variables
 from pendra_vllm.rules.settings import resolve
 
 from ..support.host import BIN

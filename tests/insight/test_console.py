@@ -11,7 +11,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from pendra_vllm.keeper import protocol as p
+from pendra_vllm.ipc import protocol as p
 
 from ..support.borrower import Borrower
 from ..support.host import eventually
@@ -110,7 +110,7 @@ def test_settings_apply_and_a_deletion_is_asked_about_first(server, url, page):
     apply(page, "ram", "1.5 gib")
     expect(cells(page, "RAM").nth(2)).to_have_text("1.5 GiB")
     apply(page, "disk_cap", "1MB")
-    expect(page.locator("#confirm")).to_contain_text("of copies on disk")
+    expect(page.locator("#confirm")).to_contain_text("on disk, in")
     page.keyboard.press("Escape")
     page.click("#mode button[value=memory]")
     page.click("#confirm >> text=Cancel")
@@ -178,7 +178,7 @@ def test_a_gpus_memory_is_broken_out_and_unified_memory_has_two_rows(host, page,
     tiers["gpu"] = p.TierStatus(2**30, 2**32, reused_tokens=20, lookups=3, hits=1)
     footprint = p.Footprint({"one": 80 * 2**30}, 16 * 2**30, "/dev/shm", unified)
     with Borrower(host) as engine, console(host) as url:
-        engine.link.tell(p.Report(0, tiers, "standard", None, None, footprint))
+        engine.connection.notify(p.Report(0, tiers, "standard", None, None, footprint))
         page.goto(url)
         names = ["Memory", "Disk"] if unified else ["GPU pool", "RAM", "Disk"]
         expect(page.locator("#tiers tbody th")).to_have_text(names)

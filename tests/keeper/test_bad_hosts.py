@@ -9,12 +9,13 @@ import time
 import psutil
 import pytest
 
-from pendra_vllm.keeper import protocol as p
-from pendra_vllm.keeper.client import KeeperClient
-from pendra_vllm.keeper.home import Home
-from pendra_vllm.keeper.link import start_keeper
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.ipc.client import KeeperClient
+from pendra_vllm.ipc.connection import start_keeper
+from pendra_vllm.ipc.home import Home
 from pendra_vllm.rules.budgets import NO_BUFFER
-from pendra_vllm.rules.keys import Layout
+from pendra_vllm.rules.keys import SlotLayout
+from pendra_vllm.rules.privacy import Reach
 from pendra_vllm.rules.units import GIB, MIB
 
 from ..support.borrower import BLOCK, Borrower, keys_of
@@ -73,10 +74,10 @@ def test_a_step_of_the_wall_clock_stalls_no_write_and_expires_no_copy(host, seco
     with Borrower(host) as engine:
         engine.store(before := keys_of("before", 4))
         host.settle()
-        engine.link.call(
-            p.Reserve([p.Span(keys := keys_of("gathered", 1), False, 7, 0, b"")]), p.Granted
+        engine.connection.call(
+            p.Reserve([p.Span(keys := keys_of("gathered", 1), Reach.ANY, 7, 0, b"")]), p.Granted
         )
-        engine.link.call(p.Release(next(engine.link._ids) - 1, True), p.Done)
+        engine.connection.call(p.Release(next(engine.connection._ids) - 1, True), p.Done)
         (host.home.path / "step").symlink_to(str(seconds))
         eventually(lambda: len(host.files()) == 2 and not host.status().pending_writes)
         assert engine.tiers(before + keys) == "rrrrr"
@@ -100,7 +101,7 @@ def test_a_read_that_runs_out_of_descriptors_deletes_nothing(host):
         engine.store(keys_of("makes a segment", 1), private=True)
         usual = keeper.rlimit(psutil.RLIMIT_NOFILE)
         keeper.rlimit(psutil.RLIMIT_NOFILE, (3, usual[1]))
-        refusal = engine.link.ask(p.Fetch(keys, False))[1].result(20)
+        refusal = engine.connection.request(p.Fetch(keys, Reach.ANY))[1].result(20)
         keeper.rlimit(psutil.RLIMIT_NOFILE, usual)
         assert isinstance(refusal, p.Refused) and refusal.reason != p.DAMAGED
         eventually(lambda: "Too many open files" in (host.status().tiers["disk"].problem or ""))
@@ -127,9 +128,11 @@ def test_what_the_last_engine_stored_just_before_it_left_is_saved(host):
     start_keeper(host.home)
     host.keeper()
     with Borrower(host) as engine:
-        lease, answer = engine.link.ask(p.Reserve([p.Span(keys_of("last", 1), False, 7, 0, b"")]))
+        lease, answer = engine.connection.request(
+            p.Reserve([p.Span(keys_of("last", 1), Reach.ANY, 7, 0, b"")])
+        )
         answer.result(5)
-        engine.link.call(p.Release(lease, True), p.Done)
+        engine.connection.call(p.Release(lease, True), p.Done)
     host.settle()
     assert len(host.files()) == 1
 
@@ -150,11 +153,11 @@ def test_a_status_before_the_first_engine_leaves_the_days_writes_spent(host):
 @pytest.mark.parametrize("lose", ["file", "text", "home"])
 def test_settings_that_vanish_loosen_nothing_even_under_the_next_keeper(host, lose):
     def stays_private():
-        eventually(lambda: client.link)
-        assert client.link.call(p.Lookup([], False), p.Found).all_private
+        eventually(lambda: client.connection)
+        assert client.connection.call(p.Lookup([], Reach.ANY), p.Found).reach is Reach.PRIVATE
 
     client = KeeperClient(host.home, {"PENDRA_KV_KEEPER": "external"}, "scheduler", "engine")
-    client.attach(p.Attach(Layout("a", "a", "a", (BLOCK,))))
+    client.attach(p.Attach(SlotLayout("a", "a", "a", (BLOCK,))))
     with contextlib.closing(client):
         keeper = host.start_keeper()
         host.run("config", "set", "private", "all")
@@ -168,7 +171,7 @@ def test_settings_that_vanish_loosen_nothing_even_under_the_next_keeper(host, lo
         assert "gone or blank" in eventually(lambda: (s := host.status()) and s.settings_problem)
         stays_private()
         keeper.kill()
-        eventually(lambda: not client.link)
+        eventually(lambda: not client.connection)
         host.start_keeper()
         stays_private()
         assert host.run("config", "get", "private").stdout == "all\n"
@@ -176,7 +179,7 @@ def test_settings_that_vanish_loosen_nothing_even_under_the_next_keeper(host, lo
         assert host.home.read_file() == {"disk_cap": "4GB", "private": "all", "ttl": "48h"}
         for key in ("disk_cap", "private", "ttl"):
             host.run("config", "unset", key)
-        assert not client.link.call(p.Lookup([], False), p.Found).all_private
+        assert client.connection.call(p.Lookup([], Reach.ANY), p.Found).reach > Reach.PRIVATE
 
 
 def test_an_unwritable_home_gets_one_message_that_names_the_variable(tmp_path, caplog, monkeypatch):
@@ -200,7 +203,9 @@ def test_the_buffers_of_eight_workers_fit_a_small_sidecar(host, size, saves):
         engines = [stack.enter_context(Borrower(host, str(n))) for n in range(8)]
         for engine in engines:  # Each holds on to all that it gets, as a slow step would.
             for part in range(8):
-                engine.link.ask(p.Reserve([p.Span(keys_of(part, 64), False, 0, 0, b"")]))
+                engine.connection.request(
+                    p.Reserve([p.Span(keys_of(part, 64), Reach.ANY, 0, 0, b"")])
+                )
         time.sleep(2)
         status = host.status()
         assert is_running(keeper) and status.ram_mapped_bytes <= size // 2

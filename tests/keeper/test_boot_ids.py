@@ -10,7 +10,7 @@ from ..support.borrower import Borrower, keys_of
 from ..support.host import eventually
 
 SIDECAR = """
-from pendra_vllm.keeper import home
+from pendra_vllm.ipc import home
 home.host_id = lambda: "sidecar"
 from pendra_vllm.keeper import server
 server.run(home.Home.from_environ(), {})

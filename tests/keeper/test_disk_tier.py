@@ -10,10 +10,11 @@ import time
 
 import pytest
 
-from pendra_vllm.keeper import protocol as p
-from pendra_vllm.keeper.leases import WAIT_SECONDS
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.keeper.cache.leases import WAIT_SECONDS
+from pendra_vllm.rules.privacy import Reach
 from pendra_vllm.rules.units import MIB
-from pendra_vllm.tiers.folder import SUBFOLDER
+from pendra_vllm.tiers.disk.folder import SUBFOLDER
 
 from ..support.borrower import BLOCK, Borrower, keys_of
 from ..support.host import Host, eventually
@@ -197,9 +198,9 @@ def test_a_damaged_prompt_is_stored_afresh_while_a_read_of_it_still_hangs(host):
     path.unlink()
     os.mkfifo(path)
     with Borrower(host) as engine:
-        _, stuck = engine.link.ask(p.Fetch(keys, False))
+        _, stuck = engine.connection.request(p.Fetch(keys, Reach.ANY))
         time.sleep(0.5)
-        engine.link.tell(p.Distrust(keys))
+        engine.connection.notify(p.Invalidate(keys))
         engine.store(keys)
         assert (engine.tiers(keys), engine.loads_right(keys)) == ("rrrr", True)
         assert isinstance(stuck.result(WAIT_SECONDS + 5), p.Refused)
@@ -220,7 +221,9 @@ def test_reads_that_run_late_cost_no_file_and_nobody_queues_behind_them(host):
         with contextlib.ExitStack() as slow:
             for path in files:  # Opening a leased file blocks until its holder lets go.
                 fcntl.fcntl(slow.enter_context(path.open("r+b")), fcntl.F_SETLEASE, fcntl.F_WRLCK)
-            answers = [engine.link.ask(p.Fetch(keys, False))[1] for keys in prompts[:9]]
+            answers = [
+                engine.connection.request(p.Fetch(keys, Reach.ANY))[1] for keys in prompts[:9]
+            ]
             assert {type(answer.result(WAIT_SECONDS + 5)) for answer in answers} == {p.Refused}
             assert (engine.tiers(prompts[9]), engine.loads_right(prompts[9])) == ("..", False)
             assert "far behind" in host.status().tiers["disk"].problem
@@ -233,13 +236,15 @@ def test_a_store_outwaits_the_long_step_that_holds_the_buffer(host):
     host.home.write_setting("ram", "off")
     host.start_keeper()
     with Borrower(host) as engine:
-        first, answer = engine.link.ask(p.Reserve([p.Span(keys_of("step", 512), False, 0, 0, b"")]))
+        first, answer = engine.connection.request(
+            p.Reserve([p.Span(keys_of("step", 512), Reach.ANY, 0, 0, b"")])
+        )
         assert isinstance(answer.result(5), p.Granted)
-        _, waiting = engine.link.ask(
-            p.Reserve([p.Span(keys_of("next step", 8), False, 0, 512, b"")])
+        _, waiting = engine.connection.request(
+            p.Reserve([p.Span(keys_of("next step", 8), Reach.ANY, 0, 512, b"")])
         )
         time.sleep(WAIT_SECONDS + 0.5)
-        engine.link.tell(p.Release(first, True))
+        engine.connection.notify(p.Release(first, True))
         assert isinstance(waiting.result(20), p.Granted)
 
 

@@ -1,14 +1,17 @@
 """When `clear` exits 0, the copies are gone. And they expire, whoever is still running."""
 
+import json
 import os
 import pty
 import shutil
 import subprocess
+import time
 
 import pytest
 
-from pendra_vllm.keeper.client import KeeperClient
-from pendra_vllm.keeper.link import start_keeper
+from pendra_vllm.ipc.client import KeeperClient
+from pendra_vllm.ipc.connection import start_keeper
+from pendra_vllm.ipc.home import locked
 from pendra_vllm.keeper.service import LINGER_SECONDS
 
 from ..support.borrower import BLOCK, Borrower, keys_of
@@ -18,7 +21,7 @@ from ..support.host import eventually, is_running
 # While the file `fault` is in the home, the call that it names fails for one bin.
 FAULTY_SCAN = """
 import errno, os
-from pendra_vllm.tiers import folder
+from pendra_vllm.tiers.disk import folder
 def failing(name, real):
     def call(*args):
         fault = os.environ["PENDRA_VLLM_HOME"] + "/fault"
@@ -109,7 +112,7 @@ def test_what_a_scan_cannot_read_is_shown_and_kept_and_tried_again(host, call):
 
 
 def test_clear_names_a_hung_write_and_exits_1(host):
-    host.start_keeper(before="from pendra_vllm.keeper import erasure; erasure.DRIVE_SECONDS = 1")
+    host.start_keeper(before="from pendra_vllm.tiers.disk import store; store.ERASE_SECONDS = 1")
     with Borrower(host) as engine, hung_writes(host, lambda: engine.store(keys_of("first", 1))):
         engine.store(keys_of("hangs", 4))
         done = host.run("clear", check=False)
@@ -147,6 +150,57 @@ def test_a_mode_written_by_hand_with_no_keeper_takes_every_models_files(host):
     with Borrower(host, "b"):
         eventually(lambda: not host.files())
     assert "Deleting the disk copies of 'a'" in host.home.log_file.read_text()
+
+
+def test_a_new_keeper_expires_nothing_before_its_engine_has_named_the_ttl(host):
+    self_started(host)
+    save(host)
+    host.stop_keeper()
+    for path in host.files():
+        os.utime(path, (time.time() - 2 * 86_400,) * 2)
+    self_started(host)
+    eventually(lambda: host.status().tiers["disk"].held_bytes)
+    time.sleep(0.5)
+    with Borrower(host, variables={"PENDRA_KV_TTL": "168h"}) as engine:
+        assert engine.tiers(keys_of(None, 4)) == "dddd"
+
+
+def test_a_new_keeper_deletes_no_files_of_an_engine_that_has_yet_to_return(host):
+    host.home.write_setting("mode", "memory")
+    self_started(host)
+    save(host, PENDRA_KV_CACHE="memory+nvme")
+    host.stop_keeper()
+    with locked(host.home.engine_file("a")):  # As a running engine holds it.
+        self_started(host)
+        with Borrower(host, "b"):
+            time.sleep(0.5)
+            with Borrower(host, variables={"PENDRA_KV_CACHE": "memory+nvme"}) as engine:
+                eventually(lambda: engine.tiers(keys_of(None, 4)) == "dddd", 3)
+
+
+@pytest.mark.parametrize("words", ["ttl 1s", "disk_cap 100KB", "mode off"])
+def test_with_no_keeper_a_change_deletes_what_it_says(host, words):
+    host.start_keeper()
+    save(host)
+    host.shut_down()
+    if words == "mode off":
+        host.home.write_setting("mode", "memory")
+    for path in host.files():
+        os.utime(path, (time.time() - 5,) * 2)
+    assert "This deletes copies" in host.run("config", "set", *words.split()).stdout
+    assert not host.files()
+
+
+@pytest.mark.parametrize("with_keeper", [False, True])
+def test_clear_names_a_folder_whose_drive_is_not_mounted(host, tmp_path, with_keeper):
+    record = host.home.folder_record(folder := tmp_path / "mnt" / "kv")
+    record.write_text(json.dumps([str(folder), str(folder.parent)]))
+    if with_keeper:
+        host.start_keeper()
+    done = host.run("clear", check=False)
+    assert (done.returncode, f"{folder.parent} isn't mounted" in done.stderr) == (1, True)
+    record.unlink()
+    host.run("clear")
 
 
 def test_a_change_says_what_it_deletes_and_asks_at_a_terminal(host, tmp_path):

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from pendra_vllm.keeper import protocol as p
-from pendra_vllm.keeper.client import KeeperClient
-from pendra_vllm.keeper.link import start_keeper
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.ipc.client import KeeperClient
+from pendra_vllm.ipc.connection import start_keeper
 from pendra_vllm.keeper.service import LINGER_SECONDS
 from pendra_vllm.rules.units import MIB
 

@@ -2,7 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from pendra_vllm.keeper import protocol as p
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.rules.privacy import Reach
 
 from ..support.borrower import Borrower, keys_of
 
@@ -13,11 +14,13 @@ def test_asking_never_waits_and_frames_arrive_whole_and_in_order(host):
     with Borrower(host) as engine, ThreadPoolExecutor(4) as threads:
 
         def ask(number):
-            lookup = engine.link.ask(p.Lookup(keys[: 40_000 >> number % 16], False))[1]
-            lease, _ = engine.link.ask(
-                p.Reserve([p.Span(keys_of(number, 1), True, number, 0, b"")])
+            lookup = engine.connection.request(p.Lookup(keys[: 40_000 >> number % 16], Reach.ANY))[
+                1
+            ]
+            lease, _ = engine.connection.request(
+                p.Reserve([p.Span(keys_of(number, 1), Reach.PRIVATE, number, 0, b"")])
             )
-            engine.link.tell(p.Release(lease))  # Were it to overtake, the lease would stay.
+            engine.connection.notify(p.Release(lease))  # Were it to overtake, the lease would stay.
             return lookup
 
         keeper.suspend()
@@ -28,5 +31,5 @@ def test_asking_never_waits_and_frames_arrive_whole_and_in_order(host):
         asked += threads.map(ask, range(32, 64))  # While the backlog drains.
         for number, lookup in enumerate(asked):
             assert len(lookup.result(30).tiers) == 40_000 >> number % 16
-        status = engine.link.call(p.GetStatus(), p.Status)
+        status = engine.connection.call(p.GetStatus(), p.Status)
         assert (status.tiers["ram"].held_bytes, status.skipped_stores["ram"]) == (0, {"late": 64})

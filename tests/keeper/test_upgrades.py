@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import pendra_vllm
-from pendra_vllm.keeper import client as clients
-from pendra_vllm.keeper import protocol as p
-from pendra_vllm.keeper.client import KeeperClient
+from pendra_vllm.ipc import client as clients
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.ipc.client import KeeperClient
 
 from ..support.borrower import BLOCK, Borrower, keys_of
 from ..support.host import eventually
@@ -24,7 +24,7 @@ def release(folder, protocol=p.VERSION):
     package = shutil.copytree(Path(pendra_vllm.__file__).parent, folder / "later" / "pendra_vllm")
     for name, old, new in (
         ("__init__.py", f'"{pendra_vllm.__version__}"', '"9.9.9"'),
-        ("keeper/protocol.py", f'VERSION = "{p.VERSION}"', f'VERSION = "{protocol}"'),
+        ("ipc/protocol.py", f'VERSION = "{p.VERSION}"', f'VERSION = "{protocol}"'),
     ):
         text = (package / name).read_text()
         assert old in text
@@ -38,6 +38,14 @@ def start_as_an_engine_would(host, variables):
     eventually(host.home.socket_file.exists)
 
 
+@pytest.fixture
+def starts(monkeypatch):
+    """An entry for each keeper that a client starts."""
+    starts, start = [], clients.start_keeper
+    monkeypatch.setattr(clients, "start_keeper", lambda home: starts.append(1) or start(home))
+    return starts
+
+
 def test_engines_and_commands_work_with_another_releases_keeper(host, tmp_path):
     host.start_keeper(**release(tmp_path))
     with Borrower(host) as engine:
@@ -49,7 +57,7 @@ def test_engines_and_commands_work_with_another_releases_keeper(host, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["self-started", "service"])
-def test_only_a_self_started_keeper_of_another_protocol_is_replaced(host, tmp_path, kind):
+def test_only_a_self_started_keeper_of_another_protocol_is_replaced(host, tmp_path, kind, starts):
     later = release(tmp_path, "later")
     if kind == "service":
         old = subprocess.Popen([host.programs / "pendra-vllm", "keeper"], env=host.env | later)
@@ -60,7 +68,8 @@ def test_only_a_self_started_keeper_of_another_protocol_is_replaced(host, tmp_pa
         engine.store(keys := keys_of("old", 4))
     with contextlib.closing(KeeperClient(host.home, {}, "scheduler", "new")) as client:
         if kind == "service":
-            assert not client.wait_until_connected(2)
+            assert not client.wait_until_connected(3)
+            assert len(starts) == 1
             assert "speaks protocol later" in host.run("status", check=False).stderr
             host.run("config", "set", "ttl", "48h")
             host.run("stop")
@@ -71,10 +80,9 @@ def test_only_a_self_started_keeper_of_another_protocol_is_replaced(host, tmp_pa
 
 
 def test_an_engine_upgraded_under_starts_no_keeper_and_stops_none(
-    host, tmp_path, monkeypatch, caplog
+    host, tmp_path, monkeypatch, caplog, starts
 ):
-    later, starts, start = release(tmp_path, "later"), [], clients.start_keeper
-    monkeypatch.setattr(clients, "start_keeper", lambda home: starts.append(1) or start(home))
+    later = release(tmp_path, "later")
     monkeypatch.setattr(logging.getLogger("vllm.pendra"), "handlers", [caplog.handler])
     monkeypatch.setattr(logging.getLogger("vllm.pendra"), "propagate", False)
     with contextlib.closing(KeeperClient(host.home, {}, "scheduler", "old")) as client:

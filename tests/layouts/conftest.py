@@ -5,9 +5,8 @@ from unittest.mock import patch
 
 import pytest
 
-from pendra_vllm.cli import control
-from pendra_vllm.engine import wraps
-from pendra_vllm.keeper.protocol import Clear
+from pendra_vllm.admin.clear import clear
+from pendra_vllm.ipc.protocol import Clear
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +14,6 @@ def harness(shared_host):
     """Imported late: that is slow, and vLLM sets variables that servers would inherit."""
     shared_host.env["PENDRA_KV_RAM"] = "128MiB"
     variables = shared_host.env | {"VLLM_CONFIGURE_LOGGING": "0"}
-    wrapped = set(wraps._wrapped)
     with patch.dict(os.environ, variables, clear=True):
         from . import engine
 
@@ -25,16 +23,13 @@ def harness(shared_host):
         with patch.dict(vars(engine.engine.utils)):
             yield engine
     engine.torch.set_num_threads(threads)
-    for owner, name in wraps._wrapped - wrapped:
-        setattr(owner, name, getattr(owner, name).__wrapped__)
-        wraps._wrapped.remove((owner, name))
     engine._model_config.cache_clear()
     gc.collect()  # The workers' copy threads end with their engines.
 
 
 @pytest.fixture
 def host(harness, shared_host):
-    control.clear(shared_host.home, Clear())
+    clear(shared_host.home, Clear())
     return shared_host
 
 

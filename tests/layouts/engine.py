@@ -115,7 +115,7 @@ class Engine(engine.Engine):
     def track(self, tokens, private_pattern=None):
         self._pattern, self.reused = private_pattern, 0
         request = self.add(tokens, private=bool(private_pattern))
-        return self.connector.tenant.requests.by_id.get(request.request_id)
+        return self.connector.side.session.requests.by_id.get(request.request_id)
 
     def come_to_rest(self):
         deadline = time.monotonic() + 60
@@ -126,9 +126,9 @@ class Engine(engine.Engine):
 
     def run(self, tokens, private_pattern=None):
         """The tokens that each tier gave. After a `wipe`, a hit is checked to the byte."""
-        tracked = self.track(tokens, private_pattern)
+        state = self.track(tokens, private_pattern)
         self.come_to_rest()
-        loaded = {tier: n for tier, n in tracked.loaded.items() if n}
+        loaded = {tier: n for tier, n in state.loaded.items() if n}
         assert sum(loaded.values()) == self.reused, "a load failed"
         return loaded
 

@@ -6,11 +6,14 @@ from unittest.mock import patch
 
 import pytest
 
-from pendra_vllm.cli import control
-from pendra_vllm.keeper.protocol import Clear
+from pendra_vllm.admin import control
+from pendra_vllm.admin.clear import clear
+from pendra_vllm.ipc.protocol import Clear
+from pendra_vllm.transfer.inbound import Inbound
 
 from ..support.host import eventually
 
+OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading"
 CANARY = b"PRIVATE!"
 LENGTH, HIT = 165, 160  # Ten blocks, and part of another.
 MEMBERS = "LBHNC LBNHC LHBNC BLHNC BLNHC BHLNC".split()
@@ -52,7 +55,7 @@ def prompt(seed, length=LENGTH):
 @pytest.fixture(scope="class")
 def restarted(shared_host, start):
     """One restart for all the layouts, each of which has stored a prompt before it."""
-    control.clear(shared_host.home, Clear())
+    clear(shared_host.home, Clear())
     for name, case in CASES.items():
         with start(**case) as engine:
             engine.wipe(b"a")
@@ -82,7 +85,7 @@ def save_after_private_use(host, start, name):
             engine.run(prompt(f"private {seed}", 300), private_pattern=CANARY)
         assert host.settle().tiers["ram"].held_bytes > 0
         assert not any(CANARY in path.read_bytes() for path in host.files())
-        control.clear(host.home, Clear())
+        clear(host.home, Clear())
         engine.wipe(CANARY)
         for seed in range(3):
             engine.run(prompt(seed))
@@ -103,9 +106,9 @@ def test_private_bytes_reach_no_file(host, start, name):
 @pytest.mark.parametrize(
     ("defence", "name"),
     [
-        ("engine.pages.narrow_packed_rows", "BLHNC-unequal"),
-        ("engine.pages.narrow_packed_rows", "BHLNC-unequal"),
-        ("engine.pages.narrow_packed_rows", "padded-rows"),
+        ("engine.connector.worker.pages.narrow_packed_rows", "BLHNC-unequal"),
+        ("engine.connector.worker.pages.narrow_packed_rows", "BHLNC-unequal"),
+        ("engine.connector.worker.pages.narrow_packed_rows", "padded-rows"),
         ("transfer.outbound._blank_padding", "LBHNC-unequal"),
     ],
 )
@@ -165,7 +168,10 @@ def test_a_layout_that_cannot_be_copied_is_refused_at_start(host, start, case, e
 
 @pytest.mark.parametrize("name", ["LBHNC", "LBHNC-unequal", "hybrid-rows"])
 def test_a_long_prompt_hits_whole_though_its_opening_is_asked_about_first(host, start, name):
-    with patch("pendra_vllm.engine.lookups.OPENING_BLOCKS", 1), start(**CASES[name]) as engine:
+    with (
+        patch("pendra_vllm.engine.connector.scheduler.lookups.OPENING_BLOCKS", 1),
+        start(**CASES[name]) as engine,
+    ):
         engine.wipe(b"a")
         assert engine.run(prompt(name)) == {}
         engine.wipe(b"a")
@@ -175,49 +181,68 @@ def test_a_long_prompt_hits_whole_though_its_opening_is_asked_about_first(host, 
 def test_a_request_long_in_the_queue_keeps_its_turn_while_its_answer_is_renewed(host, start):
     with start(**CASES["LBHNC"]) as engine:
         engine.run(prompt("queued"))
-        tracked = engine.track(prompt("queued"))
-        lookups = engine.scheduler.connector.tenant.manager.lookups
-        eventually(lambda: lookups.has_answer(tracked))
-        tracked.asked_at -= 10
-        tracked.waiting_since -= 10
+        state = engine.track(prompt("queued"))
+        lookups = engine.connector.side.session.manager.lookups
+        eventually(lambda: lookups.has_answer(state))
+        state.asked_at -= 10
+        state.waiting_since -= 10
         keeper = host.keeper()
         keeper.suspend()
         try:
-            assert lookups.has_answer(tracked)
-            assert any(tracked.tiers.values())
+            assert lookups.has_answer(state)
+            assert any(state.tiers.values())
         finally:
             keeper.resume()
-
-
-def in_flight_at_each_forward(engine, count):
-    """Collects `count(worker)` as each forward pass begins."""
-    seen, forward = [], engine.forward
-    engine.forward = lambda *a: (seen.append(count(engine.workers[0].worker)), forward(*a))
-    return seen
 
 
 def test_a_load_begins_before_the_forward_pass_of_its_step(host, start):
     with start(**CASES["LBHNC"]) as engine:
         engine.run(prompt("early"))
         engine.wipe(b"a")
-        tracked = engine.track(prompt("early"))
-        seen = in_flight_at_each_forward(
-            engine, lambda worker: len(worker.transfers.loads._running)
+        before, forward, state = (
+            engine.pools[0].raw.clone(),
+            engine.forward,
+            engine.track(prompt("early")),
         )
-        eventually(lambda: not engine.step() and tracked.loaded)
-        assert seen[-1] == 1
+        # The forward pass of the step that brings the load ends only once some of it has landed.
+        engine.forward = lambda *_: (
+            state.loaded and eventually(lambda: (engine.pools[0].raw != before).any())
+        )
+        eventually(lambda: not engine.step() and state.loaded)
+        engine.forward = forward
+        engine.come_to_rest()
+        assert engine.reused == HIT
 
 
 def test_a_load_that_waits_too_long_for_its_turn_is_computed(host, start, monkeypatch):
-    monkeypatch.setattr("pendra_vllm.engine.loads.QUEUE_SECONDS", 0.1)
-    monkeypatch.setattr("pendra_vllm.engine.loads.LOADS_AT_ONCE", 1)
+    monkeypatch.setattr("pendra_vllm.engine.connector.worker.loads.QUEUE_SECONDS", 0.1)
+    monkeypatch.setattr("pendra_vllm.engine.connector.worker.loads.LOADS_AT_ONCE", 1)
     with start(**CASES["LBHNC"]) as engine:
-        engine.run(prompt("waits"))
+        engine.checks_whole_pool, prompts = False, [prompt("holds the turn"), prompt("waits")]
+        list(map(engine.run, prompts))
         engine.wipe(b"a")
-        engine.workers[0].worker.transfers.loads._lanes[0].submit((turn := threading.Event()).wait)
-        try:
-            assert engine.run(prompt("waits")) == {}
-        finally:
+        turn, load = threading.Event(), Inbound.load
+        with patch.object(Inbound, "load", lambda *args: turn.wait(20) and load(*args)):
+            first, second = map(engine.track, prompts)
+            eventually(lambda: engine.step() and second.request.is_finished())
+            assert (second.reused_tokens, first.request.is_finished()) == (0, False)
             turn.set()
-        engine.wipe(b"a")
-        assert engine.run(prompt("waits")) == {"ram": HIT}
+            engine.come_to_rest()
+        assert first.reused_tokens == HIT
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        ("vllm.v1.core.sched.output.SchedulerOutput", "has_sync_kv_loads"),
+        (f"{OFFLOADING}.scheduler.OffloadingConnectorScheduler", "_track_store_job"),
+        (f"{OFFLOADING}.worker.OffloadingConnectorWorker", "_init_worker"),
+        (f"{OFFLOADING}_connector.OffloadingConnector", "__init__"),
+        ("vllm.v1.core.block_pool.BlockPool", "cache_partial_block"),
+        ("vllm.v1.engine.core.EngineCore", "_finish_pause"),
+    ],
+)
+def test_a_vllm_without_a_name_that_we_rely_on_is_refused(host, start, monkeypatch, owner, name):
+    monkeypatch.delattr(f"{owner}.{name}")
+    with pytest.raises(ValueError, match=f"can't run on .*{name}"), start(**CASES["LBHNC"]):
+        pass

@@ -5,11 +5,14 @@ import itertools
 import os
 import threading
 from collections import Counter
+from concurrent.futures import Future
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
-from pendra_vllm.keeper import protocol as p
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.rules.privacy import Reach
 
 from ..support.host import eventually
 from ..support.strict_cuda import CALLS, Stream
@@ -76,12 +79,12 @@ def test_a_fence_loses_nothing_while_the_keeper_is_late(host, on_card, name):
     prompts = [prompt(f"late {name} {number}") for number in range(4)]
     with on_card(name) as engine:
         requests = [engine.track(tokens) for tokens in prompts]
-        eventually(lambda: all(tracked.question.answer.done() for tracked in requests))
+        eventually(lambda: all(state.question.answer.done() for state in requests))
         engine.cards[0].store_delay = 0.1
         (keeper := host.keeper()).suspend()
         try:
             with room_for_one(engine):
-                while not all(tracked.request.is_finished() for tracked in requests):
+                while not all(state.request.is_finished() for state in requests):
                     engine.step()
         finally:
             keeper.resume()
@@ -104,8 +107,9 @@ def test_with_the_ring_full_too_a_fence_drops_only_what_is_overwritten(host, on_
             keeper.resume()
         # The second takes the three free blocks and the first's last four. The ring saves one.
         engine.come_to_rest()
-        found = engine.connector.tenant.client.link.call(
-            p.Lookup([key[-20:] + bytes(4) for key in first.request.block_hashes], True), p.Found
+        found = engine.connector.side.session.client.connection.call(
+            p.Lookup([key[-20:] + bytes(4) for key in first.request.block_hashes], Reach.PRIVATE),
+            p.Found,
         )
         assert found.tiers.count(p.Tier.RAM) == 8
         assert reused_by(engine, [tokens])[0] >= 7 * 16
@@ -151,7 +155,7 @@ def test_an_exception_at_any_call_of_the_start_leaves_an_engine_that_serves(on_c
         for number in {0, min(calls[name] - 1, 1 if name == "done" else 99)}:
             fault = Fault(name, {number})
             with on_card(prepare=lambda card: setattr(card, "fault", fault)) as engine:  # noqa: B023
-                problem = engine.connector.tenant.manager.problem
+                problem = engine.connector.side.session.manager.problem
                 reused = reused_by(engine, [prompt(f"start {name} {number}")] * 2)
                 assert problem is None or f"rank 0: injected into {name}" in problem
                 assert problem is None or not engine.cards[0].registered or "unreg" in name
@@ -190,12 +194,20 @@ def test_an_exception_at_any_call_while_serving_is_a_miss(on_card, monkeypatch, 
     assert violations(engine) - excused.get(name, set()) == set()
 
 
-SCHEDULERS_OWN = (
-    "requests.Requests.admit lookups.Lookups.ask lookups.Lookups.has_answer grid.Grid.keys_before "
-    "pace.Pace.load_began pace.Pace.step_ended counts.Counts.started counts.Counts.admitted "
-    "counts.Counts.load_ended fingerprints.Divergences.observe batches.Batches.add "
-    "batches.Batches.take jobs.LoadOrder.keys stores.Stores._release stores.Stores._answered"
-).split()
+SCHEDULERS_OWN = [
+    *(
+        f"connector.scheduler.{name}"
+        for name in (
+            "requests.Requests.admit lookups.Lookups.ask lookups.Lookups.has_answer "
+            "block_keys.BlockKeys.keys_before load_cost.LoadCostModel.load_began "
+            "load_cost.LoadCostModel.step_ended batches.Batches.add batches.Batches.take"
+        ).split()
+    ),
+    *(f"telemetry.stats.EngineStats.{name}" for name in ("started", "admitted", "load_ended")),
+    "telemetry.divergence.Divergences.observe",
+    "connector.jobs.LoadOrder.keys",
+    *(f"connector.worker.stores.Stores.{name}" for name in ("_release", "_answered")),
+]
 
 
 @pytest.mark.parametrize("name", SCHEDULERS_OWN)
@@ -220,7 +232,7 @@ def test_an_exception_in_our_own_books_fails_no_request(on_card, monkeypatch, na
 
 
 def test_a_silent_keeper_holds_a_step_up_once_however_many_requests_ask(host, start, monkeypatch):
-    from pendra_vllm.engine import lookups
+    from pendra_vllm.engine.connector.scheduler import lookups
 
     waits, wait = [], lookups.wait
     monkeypatch.setattr(lookups, "wait", lambda *args: (waits.append(args[1]), wait(*args)))
@@ -257,10 +269,10 @@ def test_decoded_blocks_travel_in_batches_across_requests(host, start):
 def test_an_empty_step_waits_for_a_load_only_on_a_lone_cpu(on_card, gpu, engines, waits):
     with on_card() as engine:
         worker, seen = engine.workers[0].worker, []
-        engine.cards[0].is_gpu, worker._config.parallel_config.data_parallel_size = gpu, engines
-        worker.transfers.loads.finished = lambda patience: seen.append(patience) or []
+        engine.cards[0].is_gpu, engine.parallel[0].data_parallel_size = gpu, engines
+        worker.transfers.loads.finished = lambda timeout: seen.append(timeout) or []
         engine.step()
-        assert [patience > 0 for patience in seen] == [waits]
+        assert [timeout > 0 for timeout in seen] == [waits]
 
 
 @pytest.mark.parametrize("crowded", [False, True], ids=["roomy", "crowded"])
@@ -303,7 +315,7 @@ def test_nothing_is_pinned_while_the_pool_is_released_for_a_sleep(host, on_card)
 
 def test_a_request_may_take_the_id_of_one_whose_store_is_pending(on_card, monkeypatch):
     monkeypatch.setattr("tests.support.engine._ids", itertools.repeat("same"))
-    monkeypatch.setattr("pendra_vllm.engine.batches.GATHER_SECONDS", 60)
+    monkeypatch.setattr("pendra_vllm.engine.connector.scheduler.batches.GATHER_SECONDS", 60)
     with on_card() as engine:
         engine.cards[0].store_delay, prompts = 0.3, [prompt("same 1"), prompt("same 2")]
         request = engine.add(prompts[0])
@@ -314,23 +326,25 @@ def test_a_request_may_take_the_id_of_one_whose_store_is_pending(on_card, monkey
         assert reused_by(engine, prompts) == [HIT] * 2
 
 
-def test_a_long_load_queues_no_more_on_the_drive_than_a_short_one(on_card, monkeypatch):
-    """Eight loads on eight ranks would otherwise outwait a healthy drive."""
-    from pendra_vllm.engine import jobs, loads
+def test_a_long_load_queues_no_more_on_the_drive_than_a_short_one(on_card):
+    """Or it would keep other loads from the drive."""
+    from pendra_vllm.engine.connector.jobs import LoadOrder
 
     class Unanswered:
-        stalled, blocks = False, 0
+        blocks = 0
+        stalled = property(lambda self: self.blocks > 0)
 
-        def ask(self, fetch):
+        def request(self, fetch):
             self.blocks += len(fetch.keys)
-            return self.blocks, loads.Answer()
+            return self.blocks, Future()
 
-        def tell(self, _):
+        def notify(self, _):
             pass
 
     with on_card() as engine:
-        transfers, count = engine.workers[0].worker.transfers, 10**6
-        monkeypatch.setattr(loads, "wait", lambda *_: setattr(link, "stalled", True))
-        order, link = jobs.LoadOrder(bytes(24 * count), b"\1" * count, False), Unanswered()
-        assert not transfers.loads._load(link, order, range(count), 0, threading.Event())
-        assert 120 << 20 < link.blocks * transfers.copier.slot_bytes <= 160 << 20
+        transfers, count, connection = engine.workers[0].worker.transfers, 10**6, Unanswered()
+        order = LoadOrder(bytes(24 * count), b"\1" * count, Reach.ANY)
+        targets = SimpleNamespace(block_ids=range(count), group_sizes=[count])
+        assert transfers.loads.start(1, connection, order, targets)
+        assert not eventually(lambda: transfers.loads.finished(1))[0].success
+        assert 120 << 20 < connection.blocks * transfers.copier.slot_bytes <= 160 << 20

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from pendra_vllm.cli.clear import clear
-from pendra_vllm.keeper import protocol as p
+from pendra_vllm.admin.clear import clear
+from pendra_vllm.ipc import protocol as p
 from pendra_vllm.rules.keys import salt_digest
 
 from ..support.host import eventually
@@ -21,7 +21,7 @@ def server(shared_host):
     return Server(shared_host, model("llama"))
 
 
-def test_workers_are_seated_before_any_traffic(server):
+def test_workers_attach_before_any_traffic(server):
     eventually(lambda: server.host.status().ram_mapped_bytes)
 
 
@@ -100,6 +100,19 @@ def test_a_request_in_flight_at_a_clear_finishes_and_leaves_nothing(server):
     assert (host.settle().tiers["ram"].held_bytes, host.files()) == (0, {})
     answer = server.complete(tokens + reply[:-4], cache_salt="acme")
     assert (answer.reused, answer.tokens) == (0, reply[-4:])
+
+
+def test_a_beam_search_in_flight_at_a_clear_saves_its_prompt_no_more(server):
+    """Each of its steps is a new request to the engine."""
+    host, body = server.host, {"model": "model", "prompt": prompt("beams", 200), "max_tokens": 40}
+    host.run("clear")
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(server.post, "/v1/completions", body | {"use_beam_search": True})
+        eventually(lambda: host.status().tiers["ram"].held_bytes)
+        assert not clear(host.home, p.Clear(thorough=True)).problems
+        assert not running.done()
+        running.result()
+    assert (host.settle().tiers["ram"].held_bytes, host.files()) == (0, {})
 
 
 def test_clear_names_a_frozen_engine_and_exits_1(server):

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from pendra_vllm.keeper.host import memory_cgroups, read_memory
+from pendra_vllm.host import memory_cgroups, read_memory
 from pendra_vllm.rules.budgets import NO_SPARE_MEMORY, ram_margin
 from pendra_vllm.rules.units import GIB, MIB
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from pendra_vllm.engine import guard
+from pendra_vllm.engine.frontend import guard
 
 from ..support.models import model
 from ..support.server import Server, prompt

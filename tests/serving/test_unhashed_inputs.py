@@ -26,7 +26,7 @@ llm = LLM(
     kv_cache_memory_bytes=2**25, enable_prompt_embeds=True,
     kv_transfer_config={"kv_connector": "pendra", "kv_role": "kv_both"},
 )
-tenant = llm.llm_engine.engine_core.engine_core.scheduler.connector.tenant
+tenant = llm.llm_engine.engine_core.engine_core.scheduler.connector.side.session
 eventually(lambda: tenant.identity and tenant.client.link, 60)  # Until then it serves uncached.
 width = llm.model_config.get_hidden_size()
 rows = torch.randn(100, width, generator=torch.Generator().manual_seed(0))

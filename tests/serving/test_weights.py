@@ -68,6 +68,10 @@ def test_a_trainer_in_the_engines_process_never_hits_or_saves_under_other_weight
     done = subprocess.run(command, cwd=ROOT, env=host.env | RIG_ENV, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     (line,) = (line for line in done.stdout.splitlines() if line.startswith("{"))
+    adapters = {
+        "with an adapter that was swapped out and in": 1024,
+        "after an edit of the adapter": 0,
+    }
     assert json.loads(line) == {
         "cold": 0,
         "from the pool, after calls that only read": 1024,
@@ -80,4 +84,5 @@ def test_a_trainer_in_the_engines_process_never_hits_or_saves_under_other_weight
         "under a hook": 0,
         "after an edit in mid-request": 0,
         "files of the edited weights": 0,
-    }
+        "after an edit, a step, and then a call that only reads": 0,
+    } | (adapters if dtype == "float32" else {})

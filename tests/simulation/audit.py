@@ -2,45 +2,52 @@
 
 from collections import Counter
 
-from pendra_vllm.tiers.disk import footprint
+from pendra_vllm.rules.privacy import Reach
+from pendra_vllm.tiers.disk.index import footprint
 
 
-def audit(cache):
-    ram, leases, saver = cache.ram, cache.leases, cache.saver
-    indexed = [copy for shelf in ram.shelves.values() for copy in shelf.copies.values()]
+def values_of(keymap):
+    return [value for part in keymap.parts for value in part.values()]
+
+
+def audit(cache, disk):
+    ram, leases, write_behind = cache.ram, cache.leases, cache.write_behind
+    indexed = [block for pool in ram.pools.values() for block in values_of(pool.blocks)]
     assert Counter(indexed) == Counter(ram._ranking.lowest_first(0))
-    assert ram.held == sum(copy.shelf.block_bytes for copy in indexed)
-    assert ram.mapped == sum(s.size for shelf in ram.shelves.values() for s in shelf.owners)
+    assert ram.held == sum(block.pool.block_bytes for block in indexed)
+    assert ram.mapped == sum(s.size for pool in ram.pools.values() for s in pool.owners)
 
-    pending = [*saver._gathering.values(), *saver._queue, *saver._writing]
-    assert saver.pending_blocks == sum(len(run.copies) for run in pending)
-    assert all(copy.savable and not copy.missing for run in pending for copy in run.copies)
-    assert saver._closed_runs == Counter(run.chain for run in (*saver._queue, *saver._writing))
+    closed = [*write_behind._queue, *(each.write for each in disk.writer.writing)]
+    pending = [*write_behind._gathering.values(), *closed]
+    assert write_behind.pending_blocks == sum(len(run.blocks) for run in pending)
+    assert all(
+        block.reach is Reach.ANY and not block.missing for run in pending for block in run.blocks
+    )
+    assert write_behind._closed_runs == Counter(run.tag for run in closed)
     assert all(lease.is_waiting == (lease in leases.waiting) for lease in leases.held.values())
-    reads = {read for reads in leases._reads._by_copy.values() for read in reads}
+    reads = {read.transfer for read in disk.reader._running | disk.reader._overdue}
     lent = [*leases.held.values(), *leases.orphans]
     holders = [*pending, *lent, *reads]
-    fills = [(copy, read.shards) for read in reads for copy in read.copies]
-    fills += [(copy, 1 << lease.shard) for lease in lent for copy in lease.filling.values()]
+    fills = [(block, read.shards) for read in reads for block in read.blocks]
+    fills += [(block, 1 << lease.shard) for lease in lent for block in lease.filling.values()]
     filling = Counter()
-    for copy, shards in fills:
-        assert not filling[copy] & shards, "two fill one slot"
-        filling[copy] |= shards
-    known = Counter(copy for holder in holders for copy in holder.copies or ())
-    for shelf in ram.shelves.values():
-        assert shelf.free_slots == sum(len(segment.free) for segment in shelf.owners)
-        for segment, owners in shelf.owners.items():
-            assert sorted(segment.free) == [i for i, copy in enumerate(owners) if copy is None]
-            assert segment.leases == sum(copy.leases for copy in owners if copy)
-            for index, copy in enumerate(owners):
-                if copy is not None:
-                    assert (copy.segment, copy.index) == (segment, index)
-                    assert copy.leases if copy.dropped else shelf.copies.get(copy.key) is copy
-                    assert (copy.leases, copy.filling) == (known[copy], filling[copy])
-                    assert not copy.filling & ~copy.missing, "a whole shard is being overwritten"
+    for block, shards in fills:
+        assert not filling[block] & shards, "two fill one slot"
+        filling[block] |= shards
+    known = Counter(block for holder in holders for block in holder.blocks or ())
+    for pool in ram.pools.values():
+        assert pool.free_slots == sum(len(segment.free) for segment in pool.owners)
+        for segment, owners in pool.owners.items():
+            assert sorted(segment.free) == [i for i, block in enumerate(owners) if block is None]
+            assert segment.leases == sum(block.leases for block in owners if block)
+            for index, block in enumerate(owners):
+                if block is not None:
+                    assert (block.segment, block.index) == (segment, index)
+                    assert block.leases if block.dropped else pool.blocks.get(block.key) is block
+                    assert (block.leases, block.filling) == (known[block], filling[block])
+                    assert not block.filling & ~block.missing, "a whole shard is being overwritten"
 
-    for disk in cache.disks:
-        assert set(disk._runs()) == disk._by_use.keys()
-        assert disk._by_use.keys() == disk._by_read.keys()
-        assert disk.held == sum(footprint(run.size) for run in disk._by_use)
-        assert all(run in disk._by_use for runs in disk._index.values() for run in runs.values())
+    for index in disk.folders.indexes:
+        assert set(index._all_runs()) == index._by_use.keys() == index._by_read.keys()
+        assert index.held == sum(footprint(run.size) for run in index._by_use)
+        assert all(run in index._by_use for runs in index.runs.values() for run in values_of(runs))

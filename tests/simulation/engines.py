@@ -5,11 +5,11 @@ import itertools
 import mmap
 from dataclasses import dataclass
 
-from pendra_vllm.keeper import protocol as p
-from pendra_vllm.keeper.peer import Peer
-from pendra_vllm.rules.keys import Layout
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.keeper.cache.peer import Peer
+from pendra_vllm.rules.keys import SlotLayout
 
-LAYOUTS = [Layout("a", "a", "a", (4096,)), Layout("b", "b", "b", (8192, 4096))]
+LAYOUTS = [SlotLayout("a", "a", "a", (4096,)), SlotLayout("b", "b", "b", (8192, 4096))]
 
 
 def content(layout, shard, key):

@@ -4,7 +4,9 @@ import errno
 import os
 from unittest.mock import patch
 
-from pendra_vllm.tiers.folder import Folder
+from pendra_vllm.rules.budgets import Capacity
+from pendra_vllm.rules.units import GIB
+from pendra_vllm.tiers.disk.folder import SUBFOLDER, Folder
 
 DISK_FAULTS = {"full": errno.ENOSPC, "read-only": errno.EROFS, "broken": errno.EIO}
 DISK_FAULTS["out of descriptors"] = errno.EMFILE
@@ -63,7 +65,12 @@ class Drive:
             buffers = [buffers[0][: self._random.choice((512, 1000, 4096))]]
         return real(fd, buffers, offset)
 
-    def open_folder(self, cache_dir):
+    def read(self, path):
+        return Capacity(100 * GIB, 50 * GIB)
+
+    def open(self, cache_dir, create):
+        if not create and not (cache_dir / SUBFOLDER).is_dir():
+            return None
         drive, pwritev = self, os.pwritev
 
         class FaultyFolder(Folder):

@@ -1,6 +1,5 @@
 """What the keeper's logic must do, and not do, to keep up with several ranks."""
 
-import dataclasses
 import itertools
 import os
 from collections import Counter
@@ -8,14 +7,15 @@ from unittest.mock import patch
 
 import pytest
 
-from pendra_vllm.keeper import leases, sharing
-from pendra_vllm.keeper import protocol as p
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.keeper.cache import leases, sharing
 from pendra_vllm.rules.budgets import Capacity, Intake, RamBudget
+from pendra_vllm.rules.privacy import Reach
 from pendra_vllm.rules.units import GIB, KIB
-from pendra_vllm.tiers import segment
+from pendra_vllm.tiers.base import Erasure
 from pendra_vllm.tiers.context import SLICE
-from pendra_vllm.tiers.folder import Run
-from pendra_vllm.tiers.runfile import Header
+from pendra_vllm.tiers.disk.folder import Run
+from pendra_vllm.tiers.ram import segment
 
 from ..support.borrower import keys_of
 from .engines import LAYOUTS, Worker
@@ -25,7 +25,7 @@ from .world import World
 @pytest.fixture
 def world(tmp_path):
     with (
-        patch("pendra_vllm.tiers.ram.segment_bytes", lambda *_: 256 * KIB),
+        patch("pendra_vllm.tiers.ram.tier.segment_bytes", lambda *_: 256 * KIB),
         patch("pendra_vllm.rules.budgets.BUFFER_PER_WORKER", 160 * KIB),
     ):
         world = World(0, tmp_path, Counter())
@@ -48,7 +48,7 @@ def set_to(world, **settings):
 
 def store(world, keys, private=False):
     for worker in world.engines[0]:
-        worker.borrow(p.Reserve([p.Span(keys, private, 1, 0, b"")]))
+        worker.borrow(p.Reserve([p.Span(keys, Reach.PRIVATE if private else Reach.ANY, 1, 0, b"")]))
 
 
 def run_jobs(world):
@@ -61,11 +61,11 @@ def test_ranks_share_one_read_and_no_event_looks_at_the_loads_that_wait(world):
     for keys in prompts:
         store(world, keys)
         world.come_to_rest()
-    world.cache.slices.add(world.cache.ram.erase(lambda _: True, "cleared"))
+    world.cache.ram.erase(Erasure(lambda *_: True, "cleared"))
     world.come_to_rest()
     for keys in prompts:
         for worker in world.engines[0]:
-            worker.borrow(p.Fetch(keys, False))
+            worker.borrow(p.Fetch(keys, Reach.ANY))
     jobs, serve = Counter(), leases.Leases._serve
     with patch.object(leases.Leases, "_serve", autospec=True, side_effect=serve) as spy:
         while world.jobs.unstarted:
@@ -81,7 +81,7 @@ def test_ranks_share_one_read_and_no_event_looks_at_the_loads_that_wait(world):
 def test_with_no_ram_tier_a_slow_first_rank_leaves_the_next_its_time(world):
     set_to(world, ram="off")
     for worker in world.engines[0]:
-        worker.borrow(p.Reserve([p.Span(keys_of("slow", 8), False, 1, 0, b"")]))
+        worker.borrow(p.Reserve([p.Span(keys_of("slow", 8), Reach.ANY, 1, 0, b"")]))
         run_jobs(world)
         world.now += 2.5
         world.finish(*world.loans()[0])
@@ -92,11 +92,11 @@ def test_with_no_ram_tier_a_slow_first_rank_leaves_the_next_its_time(world):
 def test_in_a_small_tier_each_rank_reads_only_its_own_shard(world):
     store(world, keys := keys_of("small", 4))
     world.come_to_rest()
-    world.cache.slices.add(world.cache.ram.erase(lambda _: True, "cleared"))
+    world.cache.ram.erase(Erasure(lambda *_: True, "cleared"))
     set_to(world, ram="1MiB")
-    world.engines[0][0].borrow(p.Fetch(keys, False))
+    world.engines[0][0].borrow(p.Fetch(keys, Reach.ANY))
     run_jobs(world)
-    assert [copy.missing for copy in world.engines[0][0].peer.shelf.held(keys)] == [0b10] * 4
+    assert [block.missing for block in world.engines[0][0].peer.pool.held(keys)] == [0b10] * 4
 
 
 def test_a_worker_gets_no_segment_and_no_slot_before_the_keeper_has_faulted_it_in(world):
@@ -123,10 +123,10 @@ def test_what_a_slow_worker_has_yet_to_unpin_is_no_pressure_and_no_room(world):
     store(world, keys_of("pinned", 400), private=True)
     world.come_to_rest()
     ram, pinned = world.cache.ram, world.cache.ram.mapped
-    governor, limits = world.service.governor, []
+    limits = []
     # Another program eats into the margin. What we give back stays taken, being pinned.
     memory = Capacity(10 * GIB, GIB - pinned // 3)
-    governor._readings = dataclasses.replace(governor._readings, read_memory=lambda: memory)
+    world.read_memory = lambda: memory
     with patch.object(RamBudget, "SLACK", 0):
         for _ in range(int(5 * sharing.UNPIN_SECONDS)):
             world.now += 1
@@ -137,24 +137,25 @@ def test_what_a_slow_worker_has_yet_to_unpin_is_no_pressure_and_no_room(world):
     assert set(limits) == {pinned - pinned // 3}
     assert ram.unreturned == pinned - ram.mapped > 0
     ram.limit = pinned
-    assert not ram.grow(world.engines[0][0].peer.shelf)
+    assert not ram.grow(world.engines[0][0].peer.pool)
 
 
 @pytest.mark.parametrize("chore", ["clear", "half", "expiry"])
 def test_no_slice_of_a_large_chore_handles_more_than_a_few_thousand_blocks(world, chore):
     def evicted():
-        return sum(sum(tier.values()) for tier in world.cache.tally.evictions.values())
+        return sum(sum(tier.values()) for tier in world.cache.stats.evictions.values())
 
     cache, worker, blocks = world.cache, world.engines[0][0], 40_000
-    ram, shelf = cache.ram, worker.peer.shelf
-    with patch("pendra_vllm.tiers.ram.segment_bytes", lambda *_: 8 * 1024 * KIB):
-        assert ram.make_room(shelf, blocks)
-    ram.add(shelf, [dict.fromkeys(keys := keys_of("many", blocks), b"")])
-    for copy in shelf.held(keys):
-        copy.missing = 0
+    ram, pool = cache.ram, worker.peer.pool
+    with patch("pendra_vllm.tiers.ram.tier.segment_bytes", lambda *_: 8 * 1024 * KIB):
+        assert ram.make_room(pool, blocks)
+    ram.add(pool, [dict.fromkeys(keys := keys_of("many", blocks), b"")])
+    for block in pool.held(keys):
+        block.landed(pool.all_shards)
     for start in range(0, blocks, 16):
-        header = Header(shelf.layout, b"", tuple(keys[start : start + 16]), b"")
-        cache.disk.add(Run(f"{start // 2048}/{start}.kv", header, 200_000, world.now, world.now))
+        own, name = tuple(keys[start : start + 16]), f"{start // 2048}/{start}.kv"
+        run = Run(pool.layout, b"", own, b"", name, 200_000, world.now, world.now)
+        world.disk.folders.index.add(run)
     counts = [evicted()]
     if chore == "clear":
         worker.call(p.Clear(thorough=True))
@@ -163,7 +164,7 @@ def test_no_slice_of_a_large_chore_handles_more_than_a_few_thousand_blocks(world
     else:
         world.now += 2 * 86_400
         world.service.tick()
-    while counts.append(evicted()) or cache.needs_housekeeping or cache.slices:
+    while counts.append(evicted()) or world.service.governor.has_work:
         world.service.housekeep()
     assert counts[-1] - counts[0] >= blocks * (1 if chore == "half" else 2)
     assert max(b - a for a, b in itertools.pairwise(counts)) <= 3 * SLICE

@@ -1,7 +1,10 @@
 import pytest
 
-from pendra_vllm.keeper import leases
-from pendra_vllm.tiers import disk, folder, ram, runfile
+from pendra_vllm.keeper.cache import leases
+from pendra_vllm.keeper.cache.peer import Peer
+from pendra_vllm.tiers.disk import folder, runfile
+from pendra_vllm.tiers.disk import index as disk
+from pendra_vllm.tiers.ram import tier as ram
 
 from .world import simulate
 
@@ -15,13 +18,13 @@ def test_the_invariants_hold(seed):
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
-        (leases, "may_use_disk", lambda policy, private: policy.mode == "memory+nvme"),
-        (leases, "AFTERLIFE_SECONDS", 0),
+        (Peer, "reach", lambda peer, of_request: peer.policy.reach),
+        (leases, "GRACE_SECONDS", 0),
         (runfile, "xxh3_64_digest", lambda data: bytes(8)),
         (ram.RamTier, "_evictable", lambda tier, cause: iter(())),
         (disk, "is_lost", lambda error: True),
         (folder, "is_lost", lambda error: True),
-        (leases.Leases, "ban", lambda leases, chains: None),
+        (leases.Leases, "ban", lambda leases, tags: None),
     ],
     ids=[
         "private saved",

@@ -16,20 +16,22 @@ from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
 
-from pendra_vllm.keeper import protocol as p
-from pendra_vllm.keeper.cache import Cache
-from pendra_vllm.keeper.governor import Governor
-from pendra_vllm.keeper.leases import AFTERLIFE_SECONDS
-from pendra_vllm.keeper.readings import Readings
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.keeper.cache.cache import Cache
+from pendra_vllm.keeper.cache.leases import GRACE_SECONDS
+from pendra_vllm.keeper.cache.write_behind import GATHER_SECONDS
+from pendra_vllm.keeper.governor import Governor, Readings
 from pendra_vllm.keeper.service import Service
 from pendra_vllm.rules import budgets
 from pendra_vllm.rules.budgets import BufferBudget, Capacity, RamBudget
+from pendra_vllm.rules.privacy import Reach
 from pendra_vllm.rules.units import GIB, KIB
-from pendra_vllm.tiers import runfile
-from pendra_vllm.tiers.disk import DiskTier
-from pendra_vllm.tiers.saver import GATHER_SECONDS
+from pendra_vllm.tiers.context import Context, TierStats
+from pendra_vllm.tiers.disk import runfile
+from pendra_vllm.tiers.disk.index import FolderIndex
+from pendra_vllm.tiers.disk.store import DiskStore
 
-from .audit import audit
+from .audit import audit, values_of
 from .engines import LAYOUTS, Worker, content
 from .fakes import DISK_FAULTS, Drive, Jobs, Killed
 
@@ -57,7 +59,7 @@ WEIGHTS = {
     "get_status": 5,
     "get_changes": 10,
     "make_room": 1,
-    "distrust": 1,
+    "invalidate": 1,
     "step_the_clock": 1,
     "lose_the_settings": 1,
     "change_setting": 6,
@@ -80,11 +82,9 @@ class World:
         self.now, self.wall_ahead = 1e3, 1e9
         self.spare = 4 * 1024 * KIB
         self.file = {"disk_cap": "600KiB", "ram": "400KiB"}
-        self.file_is_lost = self.is_distrusting = False
+        self.file_is_lost = self.is_invalidating = False
         self.erasures = Counter()  # By family. Its requests in flight end with each.
-        self.gone = (
-            set()
-        )  # Namespace and key of all that is erased, and that nobody has sent since.
+        self.gone = set()  # Namespace and key of all that is erased, and not sent since.
         self.sent_since = []  # For each `clear` under way.
         self.schedulers, self.told = {}, {}
         self.public = set()  # Namespace and key of all that a request allowed on disk has named.
@@ -96,21 +96,20 @@ class World:
 
     def start_keeper(self):
         self.jobs = Jobs()
-        self.cache = Cache(lambda: self.now, lambda: self.now + self.wall_ahead, self.jobs)
-        self.written_at = {}
-        readings = Readings(
-            self.home,
-            self.read_memory,
-            lambda: None if self.file_is_lost else dict(self.file),
-            lambda _: Capacity(100 * GIB, 50 * GIB),
-            self.drive.open_folder,
-            [self.home / "kvcache"],
+        context = Context(
+            lambda: self.now, lambda: self.now + self.wall_ahead, self.jobs, TierStats()
         )
-        self.service = Service(self.cache, Governor(self.cache, readings, {}))
+        self.disk = DiskStore(context, self.drive, [self.home / "kvcache"])
+        self.cache, self.written_at = Cache(context, self.disk), {}
+        host = Readings(self.home, lambda: self.read_memory(), self.read_settings_file)
+        self.service = Service(self.cache, Governor(self.cache, self.disk, host, {}))
         self.start_engine()
 
+    def read_settings_file(self):
+        return None if self.file_is_lost else dict(self.file)
+
     def read_memory(self):
-        segments = (s for shelf in self.cache.ram.shelves.values() for s in shelf.owners)
+        segments = (s for pool in self.cache.ram.pools.values() for s in pool.owners)
         taken = sum(s.resident_bytes() for s in segments) + self.cache.sharing.leaving_bytes()
         return Capacity(MEMORY, budgets.ram_margin(MEMORY) + self.spare - taken)
 
@@ -135,15 +134,15 @@ class World:
 
     def check_eviction(self, runs, cause):
         for run in runs:
-            if cause == "damaged" and not self.is_distrusting:
+            if cause == "damaged" and not self.is_invalidating:
                 assert run.name in self.drive.damaged, "a good file was taken for damaged"
             if cause == "expired":
                 age = self.now - self.written_at.get(run.name, -1e9)
                 assert age >= self.service.governor.settings.ttl, "a file expired early"
 
     def check_gone(self, files=False):
-        for namespace, shelf in self.cache.ram.shelves.items():
-            held = {(namespace, copy.key) for copy in shelf.copies.values() if not copy.missing}
+        for namespace, pool in self.cache.ram.pools.items():
+            held = {(namespace, block.key) for block in values_of(pool.blocks) if not block.missing}
             assert not held & self.gone, "an erased copy is in RAM"
         for path in self.files() if files else ():
             with path.open("rb") as file, contextlib.suppress(runfile.Damaged):
@@ -164,7 +163,7 @@ class World:
         before, self.disk_used = self.disk_used, _bytes_under(self.home)
         cap = self.service.governor.settings.disk_cap
         # A write that began under a higher cap may still land.
-        self.highest_cap = max(cap, self.highest_cap if self.cache.saver._writing else 0)
+        self.highest_cap = max(cap, self.highest_cap if self.disk.writer.writing else 0)
         assert self.disk_used <= max(before, self.highest_cap), "the folder grew past the cap"
 
     highest_cap = 0
@@ -175,23 +174,24 @@ class World:
         """Prompts share openings. Those of the last family are only ever private."""
         family, branch = self.random.randrange(7), self.random.randrange(3)
         length = self.random.randint(1, 24)
-        chain = 100 * self.erasures[family] + 10 * family + branch
-        return _keys(family, branch, length), family == 6 or self.random.random() < 0.15, chain
+        tag = 100 * self.erasures[family] + 10 * family + branch
+        return _keys(family, branch, length), family == 6 or self.random.random() < 0.15, tag
 
     def store(self):
         """Of several requests at once, which may share blocks."""
         engine, spans = self.random.choice(self.engines), []
         for _ in range(self.random.choice((1, 1, 3))):
-            keys, private, chain = self.request()
+            keys, private, tag = self.request()
             first = self.random.choice((0, 0, self.random.randrange(len(keys))))
-            spans.append((keys[first:], private, chain, first, bytes([chain % 100 // 10])))
+            reach = Reach.PRIVATE if private else Reach.ANY
+            spans.append((keys[first:], reach, tag, first, bytes([tag % 100 // 10])))
             self.sent(engine[0], keys)
         for worker in engine:
             worker.borrow(p.Reserve([p.Span(*span) for span in spans]))
 
     def load(self):
         engine, (keys, private, _) = self.random.choice(self.engines), self.request()
-        tiers = engine[0].call(p.Lookup(keys, private)).tiers
+        tiers = engine[0].call(p.Lookup(keys, Reach.PRIVATE if private else Reach.ANY)).tiers
         self.sent(
             engine[0], [key for key in keys if (engine[0].layout.namespace, key) not in self.gone]
         )
@@ -200,16 +200,19 @@ class World:
         # Sometimes more than was found, as after an eviction since the lookup.
         hit = len(tiers.split(b"\0")[0]) + (self.random.random() < 0.05)
         for worker in engine if hit else ():
-            reads = self.cache.disk._reading.total() if self.cache.disk else 0
+            reads = self.reads_asked()
             alone = not self.cache.leases.waiting
-            worker.borrow(p.Fetch(keys[:hit], private))
-            if alone and self.cache.disk and not self.allows_disk(worker, private):
-                assert self.cache.disk._reading.total() == reads, "a private request read the disk"
+            worker.borrow(p.Fetch(keys[:hit], Reach.PRIVATE if private else Reach.ANY))
+            if alone and not self.allows_disk(worker, private):
+                assert self.reads_asked() == reads, "a private request read the disk"
+
+    def reads_asked(self):
+        return sum(lane == "read" for lane, *_ in self.jobs.unstarted)
 
     def finish(self, worker, loan, succeed=True, lost=()):
         if isinstance(loan.request, p.Reserve):
             for span in loan.request.spans:
-                self.named(worker, span.keys, span.private)
+                self.named(worker, span.keys, span.reach < Reach.ANY)
         worker.finish(loan, succeed, lost)
 
     def loans(self):
@@ -222,11 +225,19 @@ class World:
             self.finish(*self.random.choice(loans), self.random.random() > 0.03, lost)
 
     def end_request(self):
-        worker, (keys, private, chain) = self.random.choice(self.engines)[0], self.request()
+        worker, (keys, private, tag) = self.random.choice(self.engines)[0], self.request()
         self.named(worker, keys, private)
         self.sent(worker, keys)
         reused = self.random.randint(0, len(keys))
-        worker.call(p.Used(keys, private, chain, reused, self.random.random() < 0.5))
+        worker.call(
+            p.Used(
+                keys,
+                Reach.PRIVATE if private else Reach.ANY,
+                tag,
+                reused,
+                self.random.random() < 0.5,
+            )
+        )
 
     def run_job(self):
         jobs = self.jobs
@@ -245,7 +256,7 @@ class World:
     def tick(self):
         self.now += self.random.choice((0.01, 0.2, 0.2, 1))
         for died_at, worker in list(self.dying):
-            if self.now - died_at >= AFTERLIFE_SECONDS:
+            if self.now - died_at >= GRACE_SECONDS:
                 self.dying.remove((died_at, worker))
                 worker.close()
             else:  # Its copies are still landing.
@@ -257,11 +268,11 @@ class World:
                 worker.call(p.Unmapped(worker.to_acknowledge.pop()))
         self.service.tick()
         self.housekeep()
-        audit(self.cache)
+        audit(self.cache, self.disk)
         self.check_gone()
 
     def housekeep(self):
-        if self.cache.needs_housekeeping or self.cache.slices:
+        if self.service.governor.has_work:
             self.service.housekeep()
 
     def run_jobs_of(self, lane):
@@ -274,7 +285,9 @@ class World:
     def get_status(self):
         status, cache = self.engines[0][0].call(p.GetStatus()), self.cache
         assert status.tiers["ram"].held_bytes == cache.ram.held
-        assert status.tiers["disk"].held_bytes == (cache.disk.held if cache.disk else 0)
+        assert status.tiers["disk"].held_bytes == (
+            index.held if (index := self.disk.folders.index) else 0
+        )
         assert not status.unreadable_files or status.tiers["disk"].problem
         self.counts["statuses with unreadable files"] += bool(status.unreadable_files)
 
@@ -291,21 +304,22 @@ class World:
             if changes.afresh:
                 told.clear()
             told |= zip(changes.keys, changes.tiers, strict=True)
-            more = changes.more or self.service._followers._followers[scheduler.peer].changed
+            more = changes.more
         assert not any(told.get(key) for key in _keys(6, 0, 24)), "a private block was announced"
-        disk = self.cache.disk_for(scheduler.peer, private=False)
-        saved = {key for part in disk.runs_of(namespace).parts for key in part} if disk else set()
-        assert {key for key, tiers in told.items() if tiers & p.Tier.DISK} == saved
+        parts = range(256 if self.allows_disk(scheduler, private=False) else 0)
+        saved = {key for part in parts for key in self.disk.keys(namespace, part)}
+        if not self.disk.has_work:  # An erasure is told of as its slices go.
+            assert {key for key, tiers in told.items() if tiers & p.Tier.DISK} == saved
         in_ram = (key for key, tiers in told.items() if tiers & p.Tier.RAM)
-        assert all(key in scheduler.peer.shelf.copies for key in in_ram)
+        assert all(key in scheduler.peer.pool.blocks for key in in_ram)
 
     def make_room(self):
         self.engines[0][0].call(p.MakeRoom(self.random.choice((100, 4000)) * KIB))
 
-    def distrust(self):
-        self.is_distrusting = True
-        self.random.choice(self.engines)[0].call(p.Distrust(self.request()[0]))
-        self.is_distrusting = False
+    def invalidate(self):
+        self.is_invalidating = True
+        self.random.choice(self.engines)[0].call(p.Invalidate(self.request()[0]))
+        self.is_invalidating = False
 
     def step_the_clock(self):
         self.wall_ahead += self.random.choice((-600, 600, -1e5, 1e5))
@@ -387,16 +401,16 @@ class World:
             while scheduler.orders:
                 salt = (order := scheduler.orders.pop()).request.salt
                 families = range(7) if salt is None else salt
-                chains = [100 * self.erasures[f] + 10 * f + n for f in families for n in range(3)]
+                tags = [100 * self.erasures[f] + 10 * f + n for f in families for n in range(3)]
                 self.erasures.update(families)
-                scheduler.call(p.Erased(order.order, p.Cleared(0, 0, chains=chains)))
+                scheduler.call(p.Erased(order.order, p.Cleared(0, 0, tags=tags)))
 
     def reset(self):
         worker = self.random.choice(self.engines)[0]
         worker.call(p.Clear(namespace=worker.layout.namespace))
-        while self.cache.slices:
+        for _ in range(100):  # RAM is erased in slices.
             self.service.housekeep()
-        assert not any(worker.call(p.Lookup(self.request()[0], False)).tiers)
+        assert not any(worker.call(p.Lookup(self.request()[0], Reach.ANY)).tiers)
 
     def kill_keeper(self):
         """In the middle of its writes, if it has any."""
@@ -412,7 +426,7 @@ class World:
     def close(self):
         """What the system does for processes that have ended."""
         leaving = [leaving.segment for leaving in self.cache.sharing.leaving.values()]
-        for segment in (*leaving, *(s for h in self.cache.ram.shelves.values() for s in h.owners)):
+        for segment in (*leaving, *(s for h in self.cache.ram.pools.values() for s in h.owners)):
             segment.close()
         for folder in list(self.drive.folders):
             folder.close()
@@ -432,7 +446,7 @@ class World:
                     self.finish(worker, loan)
                     until = max(until, self.now + 2 * GATHER_SECONDS)  # Its blocks may be written.
             self.answer_order()
-            while self.jobs.unstarted or self.jobs.unreported or self.cache.needs_housekeeping:
+            while self.jobs.unstarted or self.jobs.unreported or self.service.governor.has_work:
                 self.run_job()
                 self.housekeep()
             if self.now < until:
@@ -440,20 +454,20 @@ class World:
                 self.tick()
         cache, ram = self.cache, self.cache.ram
         assert not (self.loans() or cache.leases.held or cache.leases.orphans), "a lease is stuck"
-        assert not cache.saver.pending_blocks, "a write is stuck"
+        assert not cache.write_behind.pending_blocks, "a write is stuck"
         assert ram.buffer <= max(budgets.ram_margin(MEMORY) + self.spare, 0) // 2
         self.check_gone(files=True)
-        assert not cache.saver._finished and not self.service._owed
-        assert not any(s.leases for shelf in ram.shelves.values() for s in shelf.owners)
+        assert not cache.write_behind._finished and not self.service._deferred
+        assert not any(s.leases for pool in ram.pools.values() for s in pool.owners)
         assert ram.held <= ram.limit <= max(self.spare, 0) and ram.mapped <= ram.capacity
         mode = self.file.get("mode")
         assert mode != "off" or not ram.mapped
         assert mode in (None, "memory+nvme") or not self.files()
         assert not [path for path in self.files() if path.suffix != ".kv"]
-        if cache.disk is not None:
-            assert cache.disk.in_flux == 0
+        if index := self.disk.folders.index:
+            assert index.in_flux == 0
             assert {path.name for path in self.files()} <= {
-                Path(run.name).name for run in cache.disk._by_use
+                Path(run.name).name for run in index._by_use
             }
             assert _bytes_under(self.home) <= self.service.governor.settings.disk_cap
 
@@ -486,11 +500,11 @@ def _descriptors():
 def simulate(seed, operations=OPERATIONS_PER_SEED):
     """Returns counts of what happened. A failure names its seed."""
 
-    def evict(disk, runs, cause, real=DiskTier.evict):
+    def evict(disk, runs, cause, real=FolderIndex.evict):
         world.check_eviction(gone := real(disk, runs, cause), cause)
         return gone
 
-    def begin_file(disk, size, real=DiskTier.begin_file):
+    def begin_file(disk, size, real=FolderIndex.begin_file):
         world.written_at[name := real(disk, size)] = world.now
         return name
 
@@ -499,16 +513,16 @@ def simulate(seed, operations=OPERATIONS_PER_SEED):
     descriptors = _descriptors()
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as home,
-        patch("pendra_vllm.tiers.ram.segment_bytes", lambda *_: 64 * KIB),
+        patch("pendra_vllm.tiers.ram.tier.segment_bytes", lambda *_: 64 * KIB),
         patch.object(budgets, "BUFFER_PER_WORKER", 160 * KIB),
-        patch("pendra_vllm.keeper.reads.SHARED_FROM_BUFFERS", 1),
+        patch("pendra_vllm.keeper.cache.reads.SHARED_FROM_BUFFERS", 1),
         patch.object(RamBudget, "SLACK", 16 * KIB),
         patch.object(BufferBudget, "SLACK", 0),
         patch.object(budgets, "LAST_RESERVE", 0),
-        patch.multiple("pendra_vllm.tiers.ram", SLICE=24, SEGMENT_COST=8),
-        patch("pendra_vllm.tiers.disk.SLICE", 48),
-        patch("pendra_vllm.keeper.changes.KEYS_AT_ONCE", 64),
-        patch.multiple(DiskTier, evict=evict, begin_file=begin_file),
+        patch.multiple("pendra_vllm.tiers.ram.tier", SLICE=24, SEGMENT_COST=8),
+        patch("pendra_vllm.tiers.disk.index.SLICE", 48),
+        patch("pendra_vllm.keeper.cache.changes.KEYS_AT_ONCE", 64),
+        patch.multiple(FolderIndex, evict=evict, begin_file=begin_file),
         patch.object(budgets, "READY_PER_SHARD", 64 * KIB),
     ):
         try:

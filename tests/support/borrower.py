@@ -5,9 +5,10 @@ import itertools
 import mmap
 import os
 
-from pendra_vllm.keeper import protocol as p
-from pendra_vllm.keeper.link import Link
-from pendra_vllm.rules.keys import Layout, salt_digest
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.ipc.connection import Connection
+from pendra_vllm.rules.keys import SlotLayout, salt_digest
+from pendra_vllm.rules.privacy import Reach
 
 BLOCK = 256 * 1024
 
@@ -17,38 +18,38 @@ def keys_of(name, count):
 
 
 class Borrower:
-    _chains = itertools.count(1)
+    _tags = itertools.count(1)
 
     def __init__(self, host, model="a", variables=None, version=p.VERSION, attach=True):
         self._segments = {}
-        self.link = Link(host.home, self._on_push)
+        self.connection = Connection(host.home, self._on_push)
         try:
-            engine_id = f"{model}-{next(self._chains)}"
+            engine_id = f"{model}-{next(self._tags)}"
             hello = p.Hello(version, "worker", os.getpid(), engine_id, variables or {})
-            self.link.call(hello, p.Welcome)
-            self._layout = Layout(model, model, model, (BLOCK,))
+            self.connection.call(hello, p.Welcome)
+            self._layout = SlotLayout(model, model, model, (BLOCK,))
             if attach:
                 self.attach()
         except OSError:
-            self.link.close()
+            self.connection.close()
             raise
 
     def attach(self):
-        self.link.call(p.Attach(self._layout, 0), p.Done)
+        self.connection.call(p.Attach(self._layout, 0), p.Done)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.link.close()
+        self.connection.close()
 
-    def _on_push(self, link, push, fd):
+    def _on_push(self, connection, push, fd):
         if isinstance(push, p.Map):
             self._segments[push.segment] = mmap.mmap(fd, 0)
             os.close(fd)
         else:
             self._segments.pop(push.segment).close()
-            link.tell(p.Unmapped(push.segment))
+            connection.notify(p.Unmapped(push.segment))
 
     def _slots(self, keys, grant):
         for key, segment, index in zip(keys, grant.segments, grant.indexes, strict=False):
@@ -60,35 +61,53 @@ class Borrower:
                 )
 
     def store(self, keys, private=False, salt=None):
-        chain = next(self._chains)
+        tag = next(self._tags)
         for first in range(0, len(keys), 64):
             part = keys[first : first + 64]
-            lease, answer = self.link.ask(
-                p.Reserve([p.Span(part, private, chain, first, salt_digest(salt))])
+            lease, answer = self.connection.request(
+                p.Reserve(
+                    [
+                        p.Span(
+                            part,
+                            Reach.PRIVATE if private else Reach.ANY,
+                            tag,
+                            first,
+                            salt_digest(salt),
+                        )
+                    ]
+                )
             )
             if isinstance(grant := answer.result(20), p.Granted):
                 for content, memory, offset in self._slots(part, grant):
                     memory[offset : offset + BLOCK] = content
-                self.link.call(p.Release(lease, True), p.Done)
-        self.use(keys, private, chain, reused=0)
+                self.connection.call(p.Release(lease, True), p.Done)
+        self.use(keys, private, tag, reused=0)
 
-    def use(self, keys, private=False, chain=0, reused=None, worked=False):
-        self.link.tell(
-            p.Used(keys, private, chain, len(keys) if reused is None else reused, worked)
+    def use(self, keys, private=False, tag=0, reused=None, worked=False):
+        self.connection.notify(
+            p.Used(
+                keys,
+                Reach.PRIVATE if private else Reach.ANY,
+                tag,
+                len(keys) if reused is None else reused,
+                worked,
+            )
         )
-        self.link.call(p.GetStatus(), p.Status)
+        self.connection.call(p.GetStatus(), p.Status)
 
     def tiers(self, keys, private=False):
         """A letter for each key: r for RAM, d for disk, or a dot."""
-        found = self.link.call(p.Lookup(keys, private), p.Found)
+        found = self.connection.call(
+            p.Lookup(keys, Reach.PRIVATE if private else Reach.ANY), p.Found
+        )
         return "".join(".rd"[tier] for tier in found.tiers)
 
     def loads_right(self, keys):
-        lease, answer = self.link.ask(p.Fetch(keys, False))
+        lease, answer = self.connection.request(p.Fetch(keys, Reach.ANY))
         grant = answer.result(20)
         right = isinstance(grant, p.Granted) and all(
             memory[offset : offset + BLOCK] == content
             for content, memory, offset in self._slots(keys, grant)
         )
-        self.link.call(p.Release(lease), p.Done)
+        self.connection.call(p.Release(lease), p.Done)
         return right

@@ -21,8 +21,10 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from pendra_vllm.engine import guard, weights
-from pendra_vllm.engine.connector import PendraConnector
+from pendra_vllm.engine.compat import worker as start
+from pendra_vllm.engine.compat.connector import PendraConnector
+from pendra_vllm.engine.frontend import guard
+from pendra_vllm.engine.identity.weights import LoadedWeights
 
 from .host import eventually
 
@@ -53,8 +55,8 @@ def make_config(model, ranks, blocks, connector=PendraConnector, extra=None, **s
         ),
     )
     config.scheduler_config.async_scheduling = asynchronous  # The CPU platform turns it off.
-    weights.forget_files()
-    weights.note_files(model.model, [f"{model.model}/model.safetensors"])
+    start.loading = LoadedWeights()
+    start.loading.note_files(model.model, [f"{model.model}/model.safetensors"])
     return config
 
 
@@ -84,10 +86,11 @@ class Engine:
         )
         self.groups, self.connector = caches.kv_cache_groups, self.scheduler.connector
         stack.callback(self.scheduler.shutdown)
-        self.rank_order, self.workers = list(range(ranks)), []
+        self.rank_order, self.workers, self.parallel = list(range(ranks)), [], []
         for rank, shard in enumerate(shards):
             own = copy.deepcopy(config)
             own.parallel_config.rank = rank
+            self.parallel.append(own.parallel_config)
             self.workers.append(worker := type(self.connector)(own, KVConnectorRole.WORKER, shard))
             stack.callback(worker.shutdown)
             worker.register_kv_caches(self.make_pool(shard, layout, rank))
@@ -98,8 +101,8 @@ class Engine:
         if isinstance(self.connector, PendraConnector):
             reports = {(0, i): each.get_handshake_metadata() for i, each in enumerate(self.workers)}
             self.connector.set_xfer_handshake_metadata_pp_aware(reports)
-            tenant = self.connector.tenant
-            eventually(lambda: tenant.identity and tenant.client.link, what="the scheduler's link")
+            session = self.connector.side.session
+            eventually(lambda: session.client.connection, what="the scheduler's connection")
         self.step()
 
     def make_pool(self, caches, layout, rank):

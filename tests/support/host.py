@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from pendra_vllm.cli.control import fetch_status
-from pendra_vllm.keeper.home import Home
+from pendra_vllm.admin.control import fetch_status
+from pendra_vllm.ipc.home import Home
 
 BIN = Path(sys.executable).parent
 KEEPER = "from pendra_vllm.cli.app import app; app(['keeper'])"

@@ -24,12 +24,12 @@ class StrictWorker:
 @contextlib.contextmanager
 def strict_cards(prepare=lambda card: None):
     """Yields the cards of the workers that start meanwhile."""
-    from pendra_vllm.engine import devices
-    from pendra_vllm.engine.worker import PendraWorker
+    from pendra_vllm.engine.connector.worker import devices
+    from pendra_vllm.engine.connector.worker.side import WorkerSide
 
     from .strict_cuda import StrictCard, watch_unmapping
 
-    cards, real = [], dict(vars(PendraWorker))
+    cards, real = [], dict(vars(WorkerSide))
 
     def start(worker):
         if not hasattr(worker, "card"):
@@ -38,7 +38,7 @@ def strict_cards(prepare=lambda card: None):
             prepare(card)
             worker.card = card
         with patch.object(devices, "open_device", lambda *_: worker.card):
-            real["start"](worker)
+            return real["start"](worker)
 
     def begin_step(worker, step):
         real["begin_step"](worker, step)
@@ -49,7 +49,7 @@ def strict_cards(prepare=lambda card: None):
         return real["take_results"](worker)
 
     methods = dict(start=start, begin_step=begin_step, take_results=take_results)
-    with patch.multiple(PendraWorker, **methods), watch_unmapping(cards):
+    with patch.multiple(WorkerSide, **methods), watch_unmapping(cards):
         yield cards
     for card in cards:
         card.close()
@@ -106,9 +106,9 @@ def _serve(folder, attributes):
         eventually(lambda: not (folder / "still hashing").exists(), 600)
         return identify(*args)
 
-    from pendra_vllm.engine import tenant
+    from pendra_vllm.engine.connector.scheduler import session
 
-    identify, tenant.identify = tenant.identify, identify_late
+    identify, session.identify = session.identify, identify_late
     return strict_cards(prepare)
 
 

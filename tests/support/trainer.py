@@ -7,17 +7,20 @@ from pathlib import Path
 import torch
 from vllm import LLM, SamplingParams
 from vllm.config import KVTransferConfig
+from vllm.lora.request import LoRARequest
 
-from pendra_vllm.cli.control import fetch_status
-from pendra_vllm.keeper.home import Home
+from pendra_vllm.admin.control import fetch_status
+from pendra_vllm.ipc.home import Home
 
 from .host import eventually
+from .models import model
 from .server import prompt
 
 
 def main(folder, dtype):
-    def reused(name):
-        (output,) = llm.generate({"prompt_token_ids": prompt(name)}, params, use_tqdm=False)
+    def reused(name, adapter=None):
+        given = {"prompt_token_ids": prompt(name)}
+        (output,) = llm.generate(given, params, use_tqdm=False, lora_request=adapter)
         return output.num_cached_tokens
 
     def settle():
@@ -35,6 +38,7 @@ def main(folder, dtype):
         block_size=32,
         max_model_len=2048,
         kv_cache_memory_bytes=2**27,
+        enable_lora=dtype == "float32",
         kv_transfer_config=KVTransferConfig(kv_connector="pendra", kv_role="kv_both"),
     )
     home, params = Home.from_environ(), SamplingParams(max_tokens=4, temperature=0)
@@ -77,6 +81,24 @@ def main(folder, dtype):
     settle()
     weight.data.copy_(loaded)
     found["after an edit in mid-request"] = reused("fourth")
+
+    engine.add_request("masked", {"prompt_token_ids": prompt("fifth")}, params)
+    weight.data.mul_(1.01)
+    engine.step(), engine.step(), llm.apply_model(lambda model: 1)
+    while engine.has_unfinished_requests():
+        engine.step()
+    settle()
+    weight.data.copy_(loaded)
+    found["after an edit, a step, and then a call that only reads"] = reused("fifth")
+
+    if dtype == "float32":
+        adapters = [LoRARequest(f"{n}", n, str(model(f"lora{n}"))) for n in (1, 2)]
+        for adapter in adapters * 2:  # They take turns in one slot.
+            reset()
+            found["with an adapter that was swapped out and in"] = reused("sixth", adapter)
+        layer.self_attn.qkv_proj.lora_b_stacked[0].data.mul_(4)
+        reset()
+        found["after an edit of the adapter"] = reused("sixth", adapter)
     print(json.dumps(found))
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from vllm.lora.request import LoRARequest
 
-from pendra_vllm.engine import adapters
+from pendra_vllm.engine.identity import adapters
 
 from ..support.host import eventually
 

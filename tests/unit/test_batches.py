@@ -4,7 +4,8 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pendra_vllm.keeper import protocol as p
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.rules.privacy import Reach
 
 blocks = st.integers(1, 30)
 steps = st.tuples(st.lists(st.lists(blocks, min_size=1, max_size=9), max_size=3), st.sets(blocks))
@@ -12,7 +13,7 @@ steps = st.tuples(st.lists(st.lists(blocks, min_size=1, max_size=9), max_size=3)
 
 @given(st.lists(st.tuples(steps, st.booleans())), st.integers(1, 7))
 def test_any_offers_and_overwrites(script, lease_blocks):
-    from pendra_vllm.engine.batches import MIN_LEASE_BYTES, Batches, Offer
+    from pendra_vllm.engine.connector.scheduler.batches import MIN_LEASE_BYTES, Batches, Offer
 
     batches, offered, sent, ended = Batches(ranks=2), [], [], []
     batches.slot_bytes = MIN_LEASE_BYTES // lease_blocks
@@ -20,10 +21,10 @@ def test_any_offers_and_overwrites(script, lease_blocks):
     for (offers, written), reports in [*script, (([], set()), True)]:
         for ids in offers:
             keys = [(len(offered) + place).to_bytes(4) for place in range(len(ids))]
-            span = p.Span(keys, len(ids) % 2 == 0, len(offered), 5, b"salt")
-            offered += [
-                (key, ids[i], span.private, span.chain, 5 + i) for i, key in enumerate(keys)
-            ]
+            span = p.Span(
+                keys, Reach.PRIVATE if len(ids) % 2 == 0 else Reach.ANY, len(offered), 5, b"salt"
+            )
+            offered += [(key, ids[i], span.reach, span.tag, 5 + i) for i, key in enumerate(keys)]
             batches.add(Offer(span, lambda keys=keys: ended.extend(keys)), [0] * len(ids), ids)
             unsent.update(ids)
         batch, overwritten = batches.take(written, hurry=reports)
@@ -35,7 +36,7 @@ def test_any_offers_and_overwrites(script, lease_blocks):
                 assert sum(len(span.keys) for span in spans) == count <= lease_blocks
                 for s in spans:
                     places = enumerate(s.keys, s.position)
-                    sent += [(key, next(ids), s.private, s.chain, at) for at, key in places]
+                    sent += [(key, next(ids), s.reach, s.tag, at) for at, key in places]
         assert overwritten == written & set().union(*in_flight.values())
         in_flight = {id: kept - written for id, kept in in_flight.items()}
         while reports and in_flight:

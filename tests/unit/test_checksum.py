@@ -3,6 +3,7 @@
 import multiprocessing
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,9 +11,9 @@ from torch import nn
 from vllm.config import OffloadConfig
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
-from pendra_vllm.engine import checksum as module
-from pendra_vllm.engine import weights
-from pendra_vllm.engine.checksum import checksum, fingerprint
+from pendra_vllm.engine.identity import checksum as module
+from pendra_vllm.engine.identity import weights
+from pendra_vllm.engine.identity.checksum import Fingerprinter, checksum
 
 
 def build():
@@ -71,6 +72,7 @@ def test_an_edit_changes_it(edit, small_chunks):
     ],
 )
 def test_the_fingerprint_changes_with_an_edit_and_not_with_activations(edit):
+    fingerprint = Fingerprinter().measure
     layer = (model := build())[0]
     layer.hidden_states = torch.zeros(3)
     before = fingerprint([model])
@@ -82,6 +84,7 @@ def test_the_fingerprint_changes_with_an_edit_and_not_with_activations(edit):
 
 
 def test_packed_weights_are_told_by_the_function_that_holds_them():
+    fingerprint = Fingerprinter().measure
     record_metadata_for_reloading(model := build())
     model[0].weight = nn.Parameter(torch.empty(0))
     with pytest.raises(OSError, match="out of sight"):
@@ -121,17 +124,26 @@ def test_it_gives_up_on_weights_that_it_cannot_see(left):
         checksum([model])
 
 
+def test_a_table_that_is_built_on_first_use_is_no_change():
+    fingerprint, model = Fingerprinter().measure, build()
+    model[0].cos_sin = None
+    before = fingerprint([model])
+    model[0].cos_sin = model[0].freqs_cis = torch.ones(4)
+    assert fingerprint([model]) == before
+
+
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     """Of an engine with a draft model, whose loader leaves no files."""
     (tmp_path / "config.json").touch()
     target, draft = (SimpleNamespace(model=str(tmp_path), revision=None) for _ in "ab")
     models = [build(), build()]
-    worker = SimpleNamespace(get_model=lambda: models[0], get_draft_model=lambda: models[1])
-    monkeypatch.setattr(weights, "_loading", weights._Loading(lambda: worker))
+    worker = Mock(get_model=lambda: models[0], get_draft_model=lambda: models[1])
     monkeypatch.setattr("vllm.distributed.get_pp_group", lambda: SimpleNamespace(is_last_rank=True))
     return SimpleNamespace(
         models=models,
+        worker=worker,
+        weights=weights.LoadedWeights(worker),
         model_config=target,
         load_config=SimpleNamespace(load_format="tensorizer"),
         speculative_config=SimpleNamespace(draft_model_config=draft, draft_load_config=None),
@@ -142,22 +154,22 @@ def config(tmp_path, monkeypatch):
 
 
 def test_it_covers_the_draft_model_or_gives_up(config):
-    before = weights.live_checksum(config)
+    before = config.weights.checksum(config)
     config.models[1][0].weight.neg_()
-    assert weights.live_checksum(config) != before
+    assert config.weights.checksum(config) != before
     config.models[1] = None
     with pytest.raises(OSError, match="draft"):
-        weights.live_checksum(config)
+        config.weights.checksum(config)
 
 
 def test_it_gives_up_on_layers_that_take_turns_on_the_gpu(config):
     config.offload_config.prefetch.offload_group_size = 2
     with pytest.raises(OSError, match="offloaded"):
-        weights.live_checksum(config)
+        config.weights.checksum(config)
 
 
 def test_a_name_covers_every_rank_and_is_taken_once(config, host, tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "RANKS_PATIENCE", timedelta(seconds=5))
+    monkeypatch.setattr(weights, "RANKS_TIMEOUT", timedelta(seconds=5))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     fork = multiprocessing.get_context("fork")
 
@@ -166,9 +178,9 @@ def test_a_name_covers_every_rank_and_is_taken_once(config, host, tmp_path, monk
         torch.distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=number)
         try:
             prepare()
-            name = weights.name_by_checksum(config, host.home)
+            name = config.weights.name_by_checksum(config, host.home)
             config.models.clear()  # As if asleep.
-            assert weights.name_by_checksum(config, host.home) == name
+            assert config.weights.name_by_checksum(config, host.home) == name
         except Exception:
             name = None
         results.put(name)

@@ -24,7 +24,7 @@ MIB = 1 << 20
 def test_the_node_is_that_of_the_physical_gpu(monkeypatch, visible, assigned, index, physical):
     from vllm.platforms import interface
 
-    from pendra_vllm.engine import devices
+    from pendra_vllm.engine.connector.worker import devices
 
     class Cuda(interface.Platform):
         """With vLLM's own numbering. NVML's answer is made up: a node for each GPU."""

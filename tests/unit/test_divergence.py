@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pendra_vllm.cli.explain import matches_again
-from pendra_vllm.engine.fingerprints import marks_of
+from pendra_vllm.cli.explain.explain import matches_again
+from pendra_vllm.engine.telemetry.divergence import fingerprints_of
 from pendra_vllm.rules import divergence
 from pendra_vllm.rules.divergence import MAX_SECTION, Finder, common_length
 
@@ -24,7 +24,7 @@ class Engine:
         self._finder, self._seen = Finder(), []
 
     def ask(self, tokens, key=KEY, media=()):
-        marks = marks_of(tokens, key, media)
+        marks = fingerprints_of(tokens, key, media)
         shared = max((common_length(marks, seen, 4) for seen in self._seen), default=0)
         self._seen.append(marks)
         return self._finder.observe(marks, shared // BLOCK * BLOCK, BLOCK)
@@ -95,7 +95,7 @@ def test_what_is_no_early_divergence():
     for picture in (1, 2):
         tokens = head + text(picture + 4, 9) + [7] * 576
         assert engine.ask(tokens, media=[(23, 576, picture)]) is None, "another picture"
-    finder, marks = Finder(), marks_of(tail, KEY)
+    finder, marks = Finder(), fingerprints_of(tail, KEY)
     assert [finder.observe(marks, 0, BLOCK) for _ in range(2)] == [None, None], "an evicted repeat"
 
 
@@ -103,11 +103,11 @@ def test_memory_is_bounded_and_the_latest_prompts_stay(monkeypatch):
     monkeypatch.setattr(divergence, "MAX_TOKENS", 10_000)
     finder = Finder()
     for number in range(100):
-        finder.observe(marks_of(text(number, 1000), KEY), 0, BLOCK)
+        finder.observe(fingerprints_of(text(number, 1000), KEY), 0, BLOCK)
         held = {marks for index in (finder._newer, finder._older) for marks in index.values()}
         assert sum(map(len, held)) <= 2 * 10_000 * 4
     for number, lost in ((95, 1000), (5, None)):
-        found = finder.observe(marks_of([1, *text(number, 1000)], KEY), 0, BLOCK)
+        found = finder.observe(fingerprints_of([1, *text(number, 1000)], KEY), 0, BLOCK)
         assert (found and found.lost) == lost
 
 

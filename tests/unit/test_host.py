@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from pendra_vllm.keeper.host import memory_cgroups, read_drive, read_memory
+from pendra_vllm.host import memory_cgroups, read_drive, read_memory
 from pendra_vllm.rules.budgets import Capacity
 
 GIB = 2**30

@@ -22,9 +22,13 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request
 
-from pendra_vllm.engine import adapters
-from pendra_vllm.engine.facts import VARIABLE_DEFAULTS, engine_facts, variable_facts
-from pendra_vllm.engine.inputs import name_rendered_media, unhashed_inputs
+from pendra_vllm.engine.identity import adapters
+from pendra_vllm.engine.identity.namespace_inputs import (
+    VARIABLE_DEFAULTS,
+    engine_inputs,
+    variable_inputs,
+)
+from pendra_vllm.engine.identity.request_inputs import name_rendered_media, unhashed_inputs
 from pendra_vllm.rules.keys import digest_of
 
 from ..support.models import model
@@ -196,7 +200,7 @@ def config(built):
 
 
 def namespace(config):
-    return digest_of(engine_facts(config, CACHES))
+    return digest_of(engine_inputs(config, CACHES))
 
 
 def test_every_config_field_is_in_the_key_or_cannot_change_the_kv(config, tmp_path):
@@ -226,7 +230,7 @@ def test_every_request_field_is_in_the_key_or_cannot_change_the_kv():
 
 def test_a_default_config_has_no_facts_but_those_that_saved_copies_were_named_by(config):
     config.speculative_config = configs.SpeculativeConfig(method="ngram", num_speculative_tokens=2)
-    facts = engine_facts(config, CACHES)
+    facts = engine_inputs(config, CACHES)
     assert " ".join(facts) == "vllm model cache parallel kernels speculation draft other layout"
     assert " ".join(facts["model"]) == "config options multimodal max_model_len"
 
@@ -234,9 +238,9 @@ def test_a_default_config_has_no_facts_but_those_that_saved_copies_were_named_by
 def test_a_variable_counts_only_away_from_its_default(monkeypatch):
     monkeypatch.setattr("os.environ", {"VLLM_USE_DEEP_GEMM": "1"})
     assert VARIABLE_DEFAULTS.keys() <= envs.environment_variables.keys()
-    assert variable_facts() == {}
+    assert variable_inputs() == {}
     monkeypatch.setenv("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "uniform_random")
-    assert variable_facts() == {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}
+    assert variable_inputs() == {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}
 
 
 def test_llama4s_attention_tuning_is_in_the_namespace(config):

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from pendra_vllm.engine import digests
-from pendra_vllm.engine.digests import Stamp, digest_files
-from pendra_vllm.keeper.home import Home, locked
-from pendra_vllm.rules.keys import copy_keys, digest_of, salt_digest
+from pendra_vllm.engine.identity import digests
+from pendra_vllm.engine.identity.digests import Stamp, digest_files
+from pendra_vllm.ipc.home import Home, locked
+from pendra_vllm.rules.keys import block_keys_of, digest_of, salt_digest
 
 from ..support.host import eventually
 
@@ -35,7 +35,7 @@ def test_salt_digests_are_pinned():
 
 def test_copy_keys_are_pinned():
     keys = [bytes(range(length)) + (258).to_bytes(4) for length in (32, 16)]
-    assert [key.hex() for key in copy_keys(keys)] == [
+    assert [key.hex() for key in block_keys_of(keys)] == [
         "0c0d0e0f101112131415161718191a1b1c1d1e1f00000102",
         "000102030405060708090a0b0c0d0e0f00000102",
     ]
@@ -160,7 +160,7 @@ def test_any_error_in_a_thread_reaches_the_caller_as_an_oserror(model, monkeypat
 def test_hashing_does_not_keep_a_process_from_exiting(model):
     code = """
 import pathlib, sys, threading
-from pendra_vllm.engine import digests as d
+from pendra_vllm.engine.identity import digests as d
 began, folder = threading.Barrier(3), pathlib.Path(sys.argv[1])
 d._hash_file = lambda _: (began.wait(), threading.Event().wait())
 d.in_background(lambda: d.digest_files(map(d.Stamp.of, folder.iterdir()), d.Home(folder.parent)))

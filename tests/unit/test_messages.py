@@ -9,9 +9,9 @@ from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 from vllm.renderers.chat_utils.chat_message import parse_chat_messages
 
-from pendra_vllm.cli.messages import from_messages, with_system_first
-from pendra_vllm.cli.prompts import read_body
-from pendra_vllm.cli.tokenizers import LocalTokenizer
+from pendra_vllm.cli.explain.messages import from_messages, with_system_first
+from pendra_vllm.cli.explain.prompts import read_body
+from pendra_vllm.cli.explain.tokenizers import LocalTokenizer
 
 from ..support.models import model
 

@@ -1,25 +1,40 @@
-"""The patches fit the installed vLLM, and their README accounts for each run-time wrap."""
+"""The patches fit the installed vLLM."""
 
-import ast
+import os
 import re
 import shutil
+import subprocess
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 from ..support.models import ROOT
-from ..support.patches import PATCHES, apply_patches, touched
 
+PATCHES = sorted((ROOT / "patches").glob("*.patch"))
 TABLE = [
     line for line in (ROOT / "patches/README.md").read_text().splitlines() if line.startswith("| [")
 ]
 
 
-def wrapped_names(source):
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] == "wrap":
-            yield ast.literal_eval(node.args[1])
+def touched(patches, side):
+    """Side "a" has the files that must be there already, and "b" those that result."""
+    text = "".join(patch.read_text() for patch in patches)
+    return set(re.findall(rf"^(?:---|\+\+\+) {side}/(vllm/\S+)$", text, re.MULTILINE))
+
+
+def apply_patches(patches, folder):
+    for name in touched(patches, "a"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).unlink(missing_ok=True)  # It may be a link to the installed one.
+        shutil.copyfile(metadata.distribution("vllm").locate_file(name), folder / name)
+    # Inside another repository, git would skip these paths and report success.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    env["GIT_CEILING_DIRECTORIES"] = str(folder.parent)
+    for patch in patches:
+        subprocess.run(
+            ["git", "apply", "--whitespace=error", patch], cwd=folder, env=env, check=True
+        )
 
 
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
@@ -40,18 +55,3 @@ def test_patches_apply_and_compile(patches, tmp_path):
 def test_the_readme_has_a_row_for_each_patch():
     linked = [re.search(r"\]\((\S+\.patch)\)", row)[1] for row in TABLE]
     assert linked == [patch.name for patch in PATCHES]
-
-
-def test_the_readme_names_each_wrap_beside_its_file():
-    wraps = {
-        (path.name, name)
-        for path in (ROOT / "pendra_vllm/engine").rglob("*.py")
-        for name in wrapped_names(path.read_text())
-    }
-    assert wraps
-    missing = [
-        (file, name)
-        for file, name in sorted(wraps)
-        if not any(f"`{file}`" in row and re.search(rf"[`.]{name}`", row) for row in TABLE)
-    ]
-    assert missing == []

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pendra_vllm.engine.guard import Inspected, inspect
+from pendra_vllm.engine.frontend.guard import Inspected, inspect
 from pendra_vllm.rules.markers import carries_marker, in_headers, salt_is_private
-from pendra_vllm.rules.privacy import Policy, may_use_disk, policy_for
+from pendra_vllm.rules.privacy import Reach, policy_for
 
 OFF, MEMORY, DISK = ({"PENDRA_KV_CACHE": mode} for mode in ("off", "memory", "memory+nvme"))
 PENDRA, RENTED = ({"PENDRA_OWNERSHIP": owner} for owner in ("pendra", "rented"))
@@ -61,13 +61,13 @@ def test_the_stricter_mode_wins(engine, keeper, file, mode):
     ],
 )
 def test_the_stricter_privacy_wins(engine, keeper, file, all_private):
-    assert policy_for(engine, keeper, file).all_private is all_private
+    assert (policy_for(engine, keeper, file).reach is Reach.PRIVATE) is all_private
 
 
-def test_one_case_in_twelve_may_use_the_disk():
-    cases = product(("off", "memory", "memory+nvme"), (False, True), (False, True))
-    allowed = [case for case in cases if may_use_disk(Policy(*case[:2]), case[2])]
-    assert allowed == [("memory+nvme", False, False)]
+def test_one_setting_in_six_reaches_the_disk():
+    cases = product(("off", "memory", "memory+nvme"), ("marked", "all"))
+    reaches = [policy_for({}, {}, {"mode": mode, "private": which}).reach for mode, which in cases]
+    assert reaches == [Reach.RAM, Reach.PRIVATE] * 2 + [Reach.ANY, Reach.PRIVATE]
 
 
 @pytest.mark.parametrize("value", [True, 1, 0, 0.0, "true", "false", "", None, [], {}])
@@ -141,6 +141,12 @@ def verdict(body="{}", query="", path="/v1/completions"):
         '{"pendra\u2011private": true}',
         '{"pendra\\u2011private": true}',
         '{"lmcache": {"skip_save": true}}',
+        '{"metadata.pendra_private": true}',
+        '{"extra_body.metadata.PENDRA_PRIVATE": true}',
+        '{"kv_transfer_params": {"pendra": {"tenant": "a", "private": true}}}',
+        json.dumps({"extra_body": str([MARK])}),
+        json.dumps({"extra_body": "{ pendra_private: true}"}),
+        json.dumps({"extra_body": "pendra_private=true"}),
         '{"extra_body": {"kv_transfer_params": "private"}}',
         json.dumps({"extra_body": str({"kv_transfer_params": MARK})}),
         json.dumps({"extra_body": json.dumps(json.dumps(MARK))}),
@@ -161,6 +167,8 @@ def test_a_marker_is_found_in_the_bytes(body):
         '{"prompt_cache_retention": null, "cache_salt": null, "user": "pendra-private"}',
         '{"stop": ["pendra_private", "cache_salt"], "private": true, "pendra": true}',
         '\n{"prompt": "Hi", "unread": NaN}',
+        '{"metadata.pendra_private": false, "pendra": {"private": false}}',
+        json.dumps({"extra_body": json.dumps({"pendra_private": False})}),
         json.dumps({"prompt": 'Send {"pendra_private": true}. ' + "\u79c1\U0001f512" * 999}),
         json.dumps({"prompt": ['[INST] What does "pendra_private": true do?']}),
         json.dumps({"tools": [{"description": 'Adds "pendra_private": true to a body.'}]}),
@@ -185,6 +193,9 @@ def test_ordinary_bodies_are_public(body):
         ("Cache-Salt=%50endra-private-7", "private"),
         ("lmcache.skip_save=true", "private"),
         ("prompt_cache_retention=in-memory", "private"),
+        ("x=1?pendra_private=true", "private"),
+        ("?pendra_private=true", "private"),
+        ("pendra_private%3Dtrue", "private"),
         ("pendra_private=false", "public"),
         ("api-version=1&team=pendra&cache_salt=a&%ff=%", "public"),
     ],

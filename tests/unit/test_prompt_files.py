@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from pendra_vllm.cli.explain.prompts import MAX_FILE_BYTES, read_body
 from pendra_vllm.cli.output import InputError
-from pendra_vllm.cli.prompts import MAX_FILE_BYTES, read_body
 from pendra_vllm.cli.remote import root_url
 
 SYSTEM, USER = {"role": "system", "content": "Sé breve."}, {"role": "user", "content": "Hi"}

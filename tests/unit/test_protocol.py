@@ -9,14 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pendra_vllm.keeper import protocol as p
-from pendra_vllm.rules.keys import Layout
+from pendra_vllm.ipc import protocol as p
+from pendra_vllm.rules.keys import SlotLayout
+from pendra_vllm.rules.privacy import Reach
 
 FRAMES = [
     (1, p.Hello("1.0", "worker", 7, "engine", {"PENDRA_KV_TTL": "8s"})),
-    (2, p.Attach(Layout("namespace", "weights", "model", (4096, 8192)), 1)),
-    (3, p.Lookup([b"k" * 24, b"l" * 20], False)),
-    (2**40, p.Reserve([p.Span([b"k" * 24], True, -1, 0, b"s" * 16)])),
+    (2, p.Attach(SlotLayout("namespace", "weights", "model", (4096, 8192)), 1)),
+    (3, p.Lookup([b"k" * 24, b"l" * 20], Reach.ANY)),
+    (2**40, p.Reserve([p.Span([b"k" * 24], Reach.PRIVATE, -1, 0, b"s" * 16)])),
     (0, p.Report(0, {"gpu": p.TierStatus(held_bytes=1)}, "standard", None, None, p.Footprint())),
     (4, p.Stop()),
 ]
@@ -51,12 +52,12 @@ def test_the_protocols_version_is_pinned_to_its_messages():
     for shape in shapes.values():
         shape.pop("description", None)
     digest = hashlib.sha256(json.dumps(shapes, sort_keys=True).encode()).hexdigest()[:16]
-    assert (p.VERSION, digest) == ("4", "e7759b696492b4b8")
+    assert (p.VERSION, digest) == ("4", "76ef1ccd6c158263")
 
 
 def test_a_later_release_may_add_fields_at_a_messages_end():
-    frame = framed(msgspec.msgpack.encode([1, ["Lookup", [b"k"], False, "later"]]))
-    assert feed(frame) == ([(1, p.Lookup([b"k"], False))], False)
+    frame = framed(msgspec.msgpack.encode([1, ["Lookup", [b"k"], 3, "later"]]))
+    assert feed(frame) == ([(1, p.Lookup([b"k"], Reach.ANY))], False)
 
 
 def test_frames_survive_arriving_byte_by_byte():
@@ -81,9 +82,9 @@ REFUSED = {
     "empty": b"",
     "unknown message": msgspec.msgpack.encode([1, ["Later"]]),
     "a reply": p.encode_frame(1, p.Done())[4:],
-    "a long key": p.encode_frame(1, p.Lookup([bytes(25)], False))[4:],
-    "an empty key": p.encode_frame(1, p.Lookup([b""], False))[4:],
-    "too many keys": p.encode_frame(1, p.Lookup([b"k"] * (p.MAX_KEYS + 1), False))[4:],
+    "a long key": p.encode_frame(1, p.Lookup([bytes(25)], Reach.ANY))[4:],
+    "an empty key": p.encode_frame(1, p.Lookup([b""], Reach.ANY))[4:],
+    "too many keys": p.encode_frame(1, p.Lookup([b"k"] * (p.MAX_KEYS + 1), Reach.ANY))[4:],
     "no word on privacy": msgspec.msgpack.encode([1, ["Lookup", []]]),
     "a negative shard": p.encode_frame(1, p.Attach(FRAMES[1][1].layout, -1))[4:],
     "not UTF-8": p.encode_frame(1, p.Clear("x"))[4:].replace(b"x", b"\xff"),

@@ -1,22 +1,19 @@
 """The batched order of use, beside a plain list."""
 
 import random
-from dataclasses import dataclass
 
 import pytest
 
-from pendra_vllm.tiers.ranking import Ranking
-
-
-@dataclass(eq=False)
-class Item:
-    batch: object = None
+from pendra_vllm.tiers.ram.ranking import Ranked, Ranking
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_it_orders_items_as_a_list_would_and_keeps_few_that_have_left(seed):
     generator, ranking = random.Random(seed), Ranking()
-    items, places = [Item() for _ in range(60)], {}  # Whether each is proven, and when it was used.
+    items, places = (
+        [Ranked() for _ in range(60)],
+        {},
+    )  # Whether each is proven, and when it was used.
     for now in range(1500):
         start = generator.randrange(len(items))
         some = items[start : start + generator.randint(0, 25)]

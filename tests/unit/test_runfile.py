@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xxhash import xxh3_64_digest
 
-from pendra_vllm.rules.keys import Layout
-from pendra_vllm.tiers.runfile import Damaged, file_size, read_blocks, read_header, write_run
+from pendra_vllm.rules.keys import SlotLayout
+from pendra_vllm.tiers.disk.runfile import Damaged, file_size, read_blocks, read_header, write_run
 
 PAGE = 4096
 SALT = b"s" * 16
@@ -29,7 +29,7 @@ class Run:
     """Fixed content, different in every block of every shard."""
 
     def __init__(self, blocks=3, sizes=(PAGE, 2 * PAGE)):
-        self.layout = Layout("namespace", "weights", "model", tuple(sizes))
+        self.layout = SlotLayout("namespace", "weights", "model", tuple(sizes))
         self.keys = tuple(block.to_bytes(24) for block in range(blocks))
         self.shards = [
             [hashlib.shake_128(f"{shard} {block}".encode()).digest(size) for block in range(blocks)]

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pendra_vllm
-from pendra_vllm.keeper.home import Home, own_variables
+from pendra_vllm.ipc.home import Home, own_variables
 from pendra_vllm.rules.settings import SettingsError
 
 
@@ -152,7 +152,7 @@ def test_a_linked_file_is_written_through_its_link(tmp_path):
 
 WRITERS = """
 import os, sys
-from pendra_vllm.keeper.home import Home
+from pendra_vllm.ipc.home import Home
 home = Home.from_environ()
 for key, unit in dict(ram="MB", disk_cap="GB", disk_writes="TB", ttl="s", cache_dir="x").items():
     if os.fork() == 0:

@@ -1,0 +1,1 @@
+"""What the command line and the console both do. Each call blocks the thread that makes it."""

@@ -1,0 +1,79 @@
+"""The settings in effect, and the limits that they come to."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+
+from .. import host
+from ..ipc import protocol as p
+from ..ipc.connection import OtherProtocol
+from ..ipc.home import Home, own_variables
+from ..rules import budgets
+from ..rules.budgets import Capacity, DiskBudget, RamBudget
+from ..rules.settings import DEFINITIONS, Settings, resolve
+from . import control
+
+ENGINE_KEYS = ("mode", "ownership", "private", "density")
+
+
+@dataclass
+class InEffect:
+    home: Home
+    settings: Settings
+    holders: dict[str, str]  # For each key that a variable holds: in whose environment.
+    status: p.Status | None
+    variables: dict[str, str]
+    file: dict[str, str]
+
+    def changed(self, key: str, text: str | None) -> Settings:
+        file = {name: value for name, value in self.file.items() if name != key}
+        return resolve(self.variables, file if text is None else file | {key: text})
+
+
+def in_effect(home: Home) -> InEffect:
+    """This shell's variables count, and so do those that the running keeper goes by."""
+    status, variables = None, own_variables()
+    with contextlib.suppress(OtherProtocol):  # It follows the same file.
+        status = control.fetch_status(home)
+    places = dict.fromkeys(variables, "this shell")
+    if status is not None:
+        running = dict(status.host_variables) if status.engines or not status.self_started else {}
+        for key in ENGINE_KEYS:
+            name = DEFINITIONS[key].variable
+            values = {engine.variables.get(name) for engine in status.engines}
+            if status.self_started:
+                running.pop(name, None)
+            if len(values) == 1 and (value := values.pop()):  # Every engine has it.
+                running.setdefault(name, value)
+        variables |= running
+        places |= dict.fromkeys(running, "the running engine or keeper")
+    holders = {key: places[d.variable] for key, d in DEFINITIONS.items() if d.variable in places}
+    file = home.read_file() or (status.vanished_settings if status else {})
+    return InEffect(home, resolve(variables, file), holders, status, variables, file)
+
+
+def has_moved(home: Home, before: Settings, after: Settings) -> bool:
+    return os.path.realpath(home.cache_dir(before)) != os.path.realpath(home.cache_dir(after))
+
+
+def keepers_memory(status: object) -> Capacity:
+    """By its status if one is running, since it may be in another cgroup."""
+    if isinstance(status, p.Status):
+        return Capacity(status.memory_bytes, status.memory_free_bytes)
+    return host.read_memory(host.memory_cgroups())
+
+
+def memory(effect: InEffect) -> tuple[int, int]:
+    """All that the keeper may use, and what of it the cache could take now."""
+    found = keepers_memory(status := effect.status)
+    return found.total, status.memory_spare_bytes if status else RamBudget().spare(found, 0, 0)
+
+
+def limits(effect: InEffect, settings: Settings) -> tuple[int, DiskBudget]:
+    """Of RAM and of the disk, as a keeper would set them now."""
+    drive = host.read_drive(effect.home.cache_dir(settings))
+    held = (effect.status.tiers["disk"].held_bytes or 0) if effect.status else 0
+    ram = budgets.ram_limit(settings, *memory(effect))
+    disk = budgets.within_ram(budgets.disk_budget(settings, drive, held), drive, ram)
+    shares_ram = drive and drive.in_memory and settings.mode == "memory+nvme"
+    return ram - disk.limit if shares_ram else ram, disk

@@ -1,0 +1,1 @@
+"""`pendra-vllm explain`, and what reads and renders the two prompts."""

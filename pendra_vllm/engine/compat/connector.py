@@ -1,0 +1,91 @@
+"""The connector as vLLM builds it, in the scheduler's thread or in a worker's model thread."""
+
+import contextlib
+import dis
+from typing import Any, ClassVar
+
+import torch
+from prometheus_client import REGISTRY
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import OffloadPromMetrics
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import OffloadingConnectorWorker
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_offload.base import CanonicalKVCaches
+
+from ..connector.connector import Connector
+from ..connector.scheduler.session import EngineSession
+from ..connector.spec import PendraSpec
+from ..connector.worker.pages import find_pages
+from ..connector.worker.side import WorkerSide
+from ..frontend.arguments import complete_transfer_config
+from ..telemetry.metrics import DEFINITIONS, KeeperMetrics
+from . import core, worker
+from .scheduler import PendraScheduler
+from .wraps import Mismatch, require, require_overridden
+
+_PARENTS_FIELDS = {"_canonical_layout", "connector_scheduler", "connector_worker"}
+
+
+class _PoolDescriber(OffloadingConnectorWorker):
+    """vLLM's own worker, only as far as it describes the pool."""
+
+    def _init_worker(self, kv_caches: CanonicalKVCaches) -> None:
+        self.caches = kv_caches
+
+
+class _Metrics(OffloadPromMetrics):
+    latest: ClassVar["_Metrics | None"] = None  # Prometheus has one registry for the process.
+
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        if earlier := _Metrics.latest:  # vLLM clears only its own names for a new engine.
+            earlier.keeper.close()
+            for name in DEFINITIONS:
+                with contextlib.suppress(KeyError):
+                    REGISTRY.unregister(earlier._offloading_metric_defs[name])
+        super().__init__(vllm_config, *args, **kwargs)
+        require(self, "_offloading_metric_defs")
+        require(parallel := vllm_config.parallel_config, "_api_process_rank")
+        # Of several API servers only one polls, or each would add its own copy of the counts.
+        polls = parallel._api_process_rank <= 0
+        self.keeper: KeeperMetrics = KeeperMetrics(self, vllm_config, polls)
+        _Metrics.latest = self
+
+
+class PendraConnector(Connector):
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        # The parent's constructor builds a spec that sees neither config, so we do its work.
+        code = dis.get_instructions(OffloadingConnector.__init__)
+        if (fields := {x.argval for x in code if x.opname == "STORE_ATTR"}) != _PARENTS_FIELDS:
+            raise Mismatch(OffloadingConnector, "__init__", f"sets {', '.join(sorted(fields))}")
+        KVConnectorBase_V1.__init__(self, vllm_config, role, kv_cache_config)
+        self._canonical_layout, self.connector_scheduler, self.connector_worker = False, None, None
+        complete_transfer_config(vars(vllm_config.kv_transfer_config))
+        self._configs = vllm_config, kv_cache_config
+        self._offloading = build_offloading_config(*self._configs)
+        if role == KVConnectorRole.SCHEDULER:
+            core.watch_core()
+            session = EngineSession(*self._configs, self._offloading)
+            self.connector_scheduler = self.side = PendraScheduler(session, *self._configs)
+        else:
+            self.worker = WorkerSide(*self._configs, worker.loading)
+
+    @classmethod
+    def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> OffloadPromMetrics:
+        return _Metrics(*args, **kwargs)
+
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        core.watch_pool(kv_cache_manager, self.side.session)
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        require_overridden(_PoolDescriber, "_init_worker")
+        describer = _PoolDescriber(PendraSpec(self._offloading), *self._configs)
+        describer.register_kv_caches(kv_caches)
+        self.worker.register(*find_pages(describer.caches, kv_caches, self._configs[1]), kv_caches)
+        worker.fence_before_zeroing()

@@ -1,0 +1,147 @@
+"""Tells the scheduler's side what vLLM doesn't: sleep, new weights, adapters, cached blocks.
+
+Its wraps run on the scheduler's thread.
+"""
+
+import weakref
+from typing import Any
+
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+
+from ..connector.connector import Connector
+from ..connector.scheduler.engine_core import Core
+from ..connector.scheduler.session import EngineSession
+from .wraps import require, wrap
+
+# vLLM makes these itself, some at each probe of its health. Any other call may change the weights.
+_HARMLESS = (
+    "checkpoint_prepare checkpoint_restore compute_weight_checksums flush_aux_output "
+    "get_model_inspection has_incomplete_weight_update init_weight_transfer_engine "
+    "notify_kv_cache_ready set_kv_cache_reclaimable shutdown_weight_transfer_engine "
+    "synchronize_device"
+).split()
+
+
+def children_of(connector: Any) -> list[Any]:
+    """Of a MultiConnector. Any other is its own."""
+    if type(connector).__name__ != "MultiConnector":
+        return [connector]
+    require(connector, "_connectors")
+    return list(connector._connectors)
+
+
+def _session_of(core: Any) -> EngineSession | None:
+    connector = core.scheduler.get_kv_connector() if hasattr(core, "scheduler") else None
+    return next((x.side.session for x in children_of(connector) if isinstance(x, Connector)), None)
+
+
+def _watch_model(model: Any, session: EngineSession) -> None:
+    """Trainers that share its process load weights past the engine core."""
+    model.pendra_session = weakref.ref(session)
+
+    @wrap(type(model), "load_weights")
+    def load_weights(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if session := getattr(self, "pendra_session", lambda: None)():
+            session.weights.before_load()
+        return original(self, *args, **kwargs)
+
+
+def watch_core() -> None:
+    from vllm.v1.engine.core import EngineCore
+
+    @wrap(EngineCore, "_set_kv_connector_handshake_metadata")
+    def meet_core(original: Any, self: Any) -> None:
+        if (session := _session_of(self)) and session.core is None:  # Again after each wake-up.
+            require(self.scheduler, "kv_event_publisher connector_prefix_cache_stats")
+            require(self.model_executor, "sleeping_tags")
+            if hasattr(model := (core := Core(self)).own_model(), "load_weights"):
+                _watch_model(model, session)
+            session.bind(core)
+        original(self)
+
+    @wrap(EngineCore, "_finish_pause")
+    def finish_pause(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if session := _session_of(self):
+            with session.pause():
+                return original(self, *args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    @wrap(EngineCore, "collective_rpc")
+    def call_workers(original: Any, self: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+        if (session := _session_of(self)) and method not in _HARMLESS:
+            with session.weights.worker_call():
+                return original(self, method, *args, **kwargs)
+        return original(self, method, *args, **kwargs)
+
+    @wrap(EngineCore, "reset_prefix_cache")
+    def reset_pool(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if session := _session_of(self):
+            session.weights.at_pool_reset(asked_for=not session.is_pausing)
+        return original(self, *args, **kwargs)
+
+    @wrap(EngineCore, "wake_up")
+    def wake_up(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        if session := _session_of(self):
+            session.weights.check()
+        return result
+
+    @wrap(EngineCore, "sleep")
+    def sleep(
+        original: Any, self: Any, level: int = 1, mode: str = "abort", reset_connector: bool = True
+    ) -> Any:
+        if session := _session_of(self):
+            session.before_sleep(level)
+        return original(self, level, mode, reset_connector and not session)
+
+    @wrap(EngineCore, "release_kv_cache_memory")
+    def release_pool(original: Any, self: Any, reset_connector: bool = True) -> Any:
+        return original(self, reset_connector and not _session_of(self))
+
+    @wrap(EngineCore, "add_lora")
+    def add_adapter(original: Any, self: Any, lora_request: Any) -> Any:
+        if session := _session_of(self):
+            with session.requests.adapters.load(lora_request):
+                return original(self, lora_request)
+        return original(self, lora_request)
+
+    @wrap(EngineCore, "remove_lora")
+    def remove_adapter(original: Any, self: Any, lora_id: int) -> Any:
+        if session := _session_of(self):
+            session.requests.adapters.removed(lora_id)
+        return original(self, lora_id)
+
+
+def watch_pool(manager: KVCacheManager, session: EngineSession) -> None:
+    """The pool keeps only hashes, so the eraser notes whose each block is as it is cached."""
+    pool, eraser = manager.block_pool, session.eraser
+
+    @wrap(pool, "cache_full_blocks")
+    def cache_full(
+        original: Any,
+        request: Any,
+        blocks: list[Any],
+        num_cached_blocks: int,
+        num_full_blocks: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        with eraser.caching(request, blocks[num_cached_blocks:num_full_blocks]):
+            return original(request, blocks, num_cached_blocks, num_full_blocks, *args, **kwargs)
+
+    @wrap(pool, "cache_partial_block")
+    def cache_partial(original: Any, request: Any, block: Any, *args: Any, **kwargs: Any) -> Any:
+        with eraser.caching(request, [block]):
+            return original(request, block, *args, **kwargs)
+
+    @wrap(pool, "move_block_hashes")
+    def move(original: Any, src_block: Any, dst_block: Any) -> Any:
+        eraser.moved(src_block.block_id, dst_block.block_id)
+        return original(src_block, dst_block)
+
+    if events := session.events:
+
+        @wrap(manager, "take_events")
+        def take_events(original: Any) -> list[Any]:
+            events.from_pool(original())  # What may leave goes with ours, to keep their order.
+            return []

@@ -1,0 +1,124 @@
+"""vLLM's entry point, run as each process starts. Until we are asked for, it adds only a flag."""
+
+import argparse
+import contextlib
+import copy
+import dataclasses
+import functools
+import sys
+from typing import Any
+
+from ..frontend import arguments
+from ..frontend.siblings import CARRIERS, MULTI, NAMES, asked_for
+from .wraps import Mismatch, wrap
+
+_HELP = "Keep KV cache in host RAM and on NVMe. `pendra-vllm config` lists its settings."
+
+
+def _apply_flag(args: argparse.Namespace) -> None:
+    """Onto `args` itself, since API servers are spawned with it before their plugins load."""
+    from vllm.config import KVTransferConfig
+
+    arguments.check_version()
+    transfer = getattr(args, "kv_transfer_config", None) or KVTransferConfig()
+    if transfer.kv_connector in CARRIERS:
+        carrier = dataclasses.asdict(transfer)
+        del carrier["engine_id"]  # It inherits this, so that each engine's stays its own.
+        both = {"connectors": [carrier, {"kv_connector": "pendra"}]}
+        transfer = dataclasses.replace(transfer, kv_connector=MULTI, kv_connector_extra_config=both)
+    elif transfer.kv_connector is None:
+        transfer.kv_connector, transfer.kv_role = "pendra", transfer.kv_role or "kv_both"
+    elif not asked_for(transfer):
+        raise ValueError(
+            f"--kv-connector pendra conflicts with --kv-transfer-config, which asks for "
+            f"{transfer.kv_connector}. Give one of them."
+        )
+    args.kv_transfer_config = transfer
+
+
+class _Flag(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, values)
+        try:
+            _apply_flag(namespace)
+        except ValueError as error:
+            parser.error(str(error))
+
+
+def _add_flag() -> None:
+    from vllm.engine.arg_utils import EngineArgs
+
+    @wrap(EngineArgs, "add_cli_args")
+    def add_flag(original: Any, parser: Any) -> Any:
+        parser = original(parser)
+        with contextlib.suppress(argparse.ArgumentError):  # Another plugin has taken it.
+            parser.add_argument_group("Pendra").add_argument(
+                "--kv-connector", type=str.lower, choices=["pendra"], action=_Flag, help=_HELP
+            )
+        return parser
+
+    @wrap(EngineArgs, "from_cli_args")
+    def read_flag(original: Any, cls: Any, args: argparse.Namespace) -> Any:
+        if getattr(args, "kv_connector", None) == "pendra":
+            _apply_flag(args)  # Again: a later --kv-transfer-config has replaced ours.
+        return original(cls, args)
+
+
+def _prepare_configs() -> None:
+    from vllm.engine.arg_utils import EngineArgs
+
+    @wrap(EngineArgs, "create_model_config")
+    def prepare(original: Any, self: Any) -> Any:
+        if not asked_for(self.kv_transfer_config):
+            return original(self)
+        arguments.check_version()
+        arguments.prepare_engine(self, model := original(self))
+        if asked_for(self.kv_transfer_config):  # Unless there is nothing to offload.
+            from .frontend import watch_front_end
+
+            watch_front_end()
+        return model
+
+    @wrap(EngineArgs, "create_engine_config")
+    def finish(original: Any, self: Any, *rest: Any, **options: Any) -> Any:
+        if not asked_for(self.kv_transfer_config):
+            return original(self, *rest, **options)
+        by_default = None
+        if self.enable_prefix_caching is False:
+            plain = copy.deepcopy(self)
+            plain.enable_prefix_caching = plain.kv_transfer_config = None
+            by_default = functools.partial(original, plain, *rest, **options)
+        config = original(self, *rest, **options)
+        arguments.withdraw_unless_prefixes_hold(config, by_default)
+        return config
+
+
+def _register_connector() -> None:
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.v1.kv_offload.factory import OffloadingSpecFactory
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    for name in NAMES:
+        KVConnectorFactory.register_connector(name, f"{__package__}.connector", "PendraConnector")
+    spec = "pendra_vllm.engine.connector.spec"
+    OffloadingSpecFactory.register_spec("PendraSpec", spec, "PendraSpec")
+
+    @wrap(WorkerBase, "__init__")
+    def start_worker(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if asked_for(self.vllm_config.kv_transfer_config):
+            from .worker import watch_start
+
+            watch_start(self)
+
+
+@functools.cache  # vLLM refuses a connector's name twice.
+def register() -> None:
+    if sys.platform != "linux":
+        return
+    # On a vLLM that we don't know, these only refuse, if the connector is ever asked for.
+    with contextlib.suppress(*() if arguments.is_supported() else (ImportError, Mismatch)):
+        _add_flag()
+        _prepare_configs()
+    if arguments.is_supported():
+        _register_connector()

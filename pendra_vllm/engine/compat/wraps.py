@@ -1,0 +1,66 @@
+"""Wraps vLLM's functions and checks its private names, in whichever thread starts a process.
+
+All that we rely on is checked before the first request. A mismatch refuses the start.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import vllm
+
+_PLAIN = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+
+
+class Mismatch(ValueError):
+    def __init__(self, owner: object, name: str, how: str = "is missing") -> None:
+        super().__init__(
+            f"pendra-vllm can't run on this build of vLLM {vllm.__version__}: "
+            f"{getattr(owner, '__name__', type(owner).__name__)}.{name} {how}. "
+            "Install a stock vLLM, or leave the pendra connector out."
+        )
+
+
+def require(owner: object, names: str) -> None:
+    for name in names.split():
+        if not hasattr(owner, name):
+            raise Mismatch(owner, name)
+
+
+def _require_parameters(owner: object, name: str, theirs: Any, ours: Any, skip: int) -> None:
+    """Ours, past the first `skip`, must be theirs, or their start if ours takes more unnamed."""
+    every = list(inspect.signature(ours).parameters.values())[skip:]
+    named = [parameter.name for parameter in every if parameter.kind in _PLAIN]
+    found = [name for name in inspect.signature(theirs).parameters if name not in ("self", "cls")]
+    named = [name for name in named if name not in ("self", "cls")]
+    if named != (found if all(x.kind in _PLAIN for x in every) else found[: len(named)]):
+        raise Mismatch(owner, name, f"takes ({', '.join(found)})")
+
+
+def require_overridden(kind: type, names: str) -> None:
+    """If vLLM renamed one of these, ours would silently never be called."""
+    require(parent := kind.__mro__[1], names)
+    for name in names.split():
+        _require_parameters(parent, name, getattr(parent, name), getattr(kind, name), 0)
+
+
+def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Routes `owner.name` through the decorated function, which gets the original first. Once."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        require(owner, name)
+        found = (inspect.getattr_static if isinstance(owner, type) else getattr)(owner, name)
+        is_bound = isinstance(found, staticmethod | classmethod)
+        if hasattr(original := found.__func__ if is_bound else found, "is_pendras"):
+            return
+        _require_parameters(owner, name, original, wrapper, 1)
+
+        @functools.wraps(original)
+        def routed(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        vars(routed)["is_pendras"] = True
+        setattr(owner, name, type(found)(routed) if is_bound else routed)
+
+    return install

@@ -1,0 +1,56 @@
+"""Dispatches vLLM's calls to the scheduler's side or the worker's, each on its own thread.
+
+vLLM's `OffloadingConnector` already passes most of the scheduler's calls on.
+"""
+
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.v1.core.block_pool import BlockPool
+
+from ..identity.namespace import Shard
+from .scheduler.side import SchedulerSide
+from .worker.side import WorkerSide
+
+
+class Connector(OffloadingConnector):
+    side: SchedulerSide  # Only in the scheduler.
+    worker: WorkerSide  # Only in a worker.
+
+    def shutdown(self) -> None:
+        (self.connector_scheduler or self.worker).shutdown()
+
+    def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
+        self.side.session.bind_pool(gpu_block_pool)
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        self.side.session.start([shard for shard in metadata.values() if isinstance(shard, Shard)])
+
+    def reset_cache(self) -> bool:
+        return self.side.reset_and_erase()
+
+    def get_handshake_metadata(self) -> Shard:
+        return self.worker.start()
+
+    def unregister_kv_caches(self) -> None:
+        self.worker.pool_is_released(True)
+
+    def restore_kv_caches(self) -> None:
+        self.worker.pool_is_released(False)
+
+    def handle_preemptions(self, kv_connector_metadata: Any) -> None:
+        self.worker.begin_step(kv_connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self.worker.start_loads()
+
+    def wait_for_save(self) -> None:
+        """A step's blocks come with a later one."""
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self.worker.take_results()
+
+    def build_connector_worker_meta(self) -> OffloadingWorkerMetadata | None:
+        return self.worker.take_report()

@@ -1,0 +1,1 @@
+"""The scheduler's side: which blocks hit, and which are stored."""

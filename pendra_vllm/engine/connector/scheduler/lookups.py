@@ -1,0 +1,117 @@
+"""Asks the keeper about a whole request at once, on the scheduler's thread."""
+
+import time
+from collections.abc import Callable, Container
+from concurrent.futures import wait
+
+from ....ipc import protocol as p
+from ....ipc.connection import Answer, Connection
+from ....ipc.protocol import Tier
+from ....rules.keys import block_keys_of
+from ...telemetry.stats import EngineStats
+from .block_keys import BlockKeys
+from .load_cost import LoadCostModel
+from .requests import Question, RequestState
+
+BLOCKING_SECONDS = 0.0025  # All that the scheduler waits in a step: under 3 ms, with its waking.
+GIVE_UP_SECONDS = 1.0  # All that a request waits for one.
+FRESH_SECONDS = 2.0
+# Of a much longer prompt, only these are asked about first, so that a miss costs next to nothing.
+OPENING_BLOCKS = 64
+
+
+def may_still_wait(state: RequestState) -> bool:
+    return time.monotonic() - (state.waiting_since or 0) < GIVE_UP_SECONDS
+
+
+def forget_answer(state: RequestState) -> None:
+    state.asked_at, state.waiting_since = float("-inf"), None
+    state.question, state.tiers = None, {}
+
+
+class Lookups:
+    def __init__(
+        self,
+        block_keys: BlockKeys,
+        connection_for: Callable[[RequestState], Connection | None],
+        storing: Container[bytes],
+        load_cost: LoadCostModel,
+        stats: EngineStats,
+    ) -> None:
+        self._block_keys, self._connection_for, self._storing = block_keys, connection_for, storing
+        self._load_cost, self._stats = load_cost, stats
+        self._opening = OPENING_BLOCKS * max(block_keys.block_tokens.values())
+        self._blocked_seconds = 0.0
+        self.ram_blocks = 0  # How many the RAM tier may hold, by the latest answer.
+
+    def step_ended(self) -> None:
+        self._blocked_seconds = 0.0
+
+    def ask(self, state: RequestState, whole: bool = False) -> None:
+        state.found, state.tiers = None, {}
+        self._send(state, whole)
+
+    def _send(self, state: RequestState, whole: bool) -> None:
+        state.asked_at, state.awaited_store, state.question = time.monotonic(), None, None
+        if connection := self._connection_for(state):
+            request, block_keys = state.request, self._block_keys
+            whole = whole or not block_keys.needs_opening or request.num_tokens < 8 * self._opening
+            tokens = request.num_tokens if whole else self._opening
+            keys = block_keys.keys(request, tokens, block_keys.has_partial_tails)
+            answer = connection.request(p.Lookup(block_keys_of(keys), state.reach))[1]
+            state.question = Question(keys, answer, whole)
+
+    def has_answer(self, state: RequestState) -> bool:
+        """Call before vLLM looks a request's keys up. If not, the request waits a step."""
+        now = time.monotonic()
+        block = state.waiting_since is None
+        state.waiting_since = state.waiting_since or now
+        if state.awaited_store in self._storing and may_still_wait(state):
+            return False
+        # An answer that the request has already waited for is used however old: it is its turn.
+        stale = now - state.asked_at > FRESH_SECONDS and (block or not state.question)
+        if state.awaited_store or stale:
+            if state.found is not None and not may_still_wait(state):
+                self._send(state, whole=True)
+            else:
+                self.ask(state)
+            block = True
+        while (question := state.question) is not None:
+            if block and not question.answer.done():
+                self._block_on(question.answer, state)
+            if question.answer.done():
+                self._read(state, question)
+                block = True
+            elif state.found is not None:
+                break  # It goes by the older answer, or later requests would take its turn.
+            elif self._connection_for(state) and now - state.asked_at < GIVE_UP_SECONDS:
+                return False
+            else:
+                state.question = None
+        if self._connection_for(state) is None:
+            state.tiers = {}
+        return True
+
+    def _block_on(self, answer: Answer, state: RequestState) -> None:
+        seconds = BLOCKING_SECONDS - self._blocked_seconds
+        if seconds > 0 and self._connection_for(state):
+            began = time.monotonic()
+            wait([answer], seconds)
+            self._blocked_seconds += time.monotonic() - began
+
+    def _read(self, state: RequestState, question: Question) -> None:
+        state.question = None
+        if not isinstance(found := question.answer.result(), p.Found):
+            return
+        state.restrict(found.reach)
+        self.ram_blocks = found.ram_blocks
+        storing = (key in self._storing for key in question.keys)
+        if not question.whole and (any(found.tiers) or state.pool_tokens or any(storing)):
+            self.ask(state, whole=True)
+            return
+        tiers, tokens = found.tiers, state.request.num_tokens
+        past_pool = tiers[len(tiers) * state.pool_tokens // tokens :]
+        if self._load_cost.should_compute(past_pool, tokens - state.pool_tokens, found.disk_rate):
+            self._stats.declined(state)
+            tiers = tiers.replace(bytes([Tier.DISK]), bytes([Tier.NONE]))
+        state.found, state.tiers = found, dict(zip(question.keys, tiers, strict=True))

@@ -1,0 +1,200 @@
+"""Tells vLLM which blocks hit, and which are worth storing. The scheduler's thread owns it."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+from vllm.v1.kv_offload import base
+from vllm.v1.kv_offload.base import LoadStoreSpec, LookupResult, OffloadKey, ReqContext
+from vllm.v1.kv_offload.config import OffloadingConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from ....faults import Contained
+from ....ipc import protocol as p
+from ....ipc.client import KeeperClient
+from ....ipc.connection import Connection
+from ....ipc.protocol import Tier
+from ....rules.keys import SlotLayout, block_keys_of
+from ....rules.privacy import Reach
+from ...telemetry.stats import EngineStats
+from ..jobs import LoadOrder
+from .batches import Offer
+from .block_keys import BlockKeys
+from .erasure import NamespaceReset
+from .load_cost import LoadCostModel
+from .lookups import Lookups, forget_answer, may_still_wait
+from .requests import Requests, RequestState
+
+_SOURCES = {int(Tier.RAM): CacheHitSource.HOST, int(Tier.DISK): CacheHitSource.DISK}
+_MEDIA = {int(Tier.RAM): base.Medium.CPU, int(Tier.DISK): base.Medium.STORAGE}
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _or_else(miss: Callable[[], object]) -> Callable[[F], F]:
+    """For what vLLM calls, which would end the engine on an exception."""
+
+    def decorate(method: F) -> F:
+        @functools.wraps(method)
+        def contained(manager: "PendraManager", *args: Any, **kwargs: Any) -> Any:
+            with manager.contained:
+                return method(manager, *args, **kwargs)
+            return miss()
+
+        return cast(F, contained)
+
+    return decorate
+
+
+def _no_store() -> base.PrepareStoreOutput:
+    return base.PrepareStoreOutput([], LoadStoreSpec(), [])
+
+
+class PendraManager(base.OffloadingManager):
+    def __init__(
+        self, config: OffloadingConfig, client: KeeperClient, requests: Requests, stats: EngineStats
+    ) -> None:
+        self.reset = NamespaceReset(client)
+        self.problem: str | None = None  # Why this engine serves uncached, from now on.
+        self.contained = Contained("track a request, and so caches no more", self._give_up)
+        self._client, self._requests, self._stats = client, requests, stats
+        self._storing: dict[bytes, Reach] = {}
+        self.block_keys = BlockKeys(config)
+        self.load_cost = LoadCostModel()
+        self.lookups = Lookups(
+            self.block_keys, self._connection_for, self._storing, self.load_cost, stats
+        )
+
+    def start(self, layout: SlotLayout) -> None:
+        self.reset.namespace, self.load_cost.block_bytes = layout.namespace, layout.block_bytes
+
+    def _give_up(self, error: Exception) -> None:
+        self.problem = self.problem or f"{type(error).__name__} in Pendra; see the engine's log"
+
+    def _connection_for(self, state: RequestState) -> Connection | None:
+        self._requests.check_adapter(state)
+        unusable = state.reach is Reach.NOWHERE or self.reset.is_due or self.problem
+        return None if unusable else self._client.connection
+
+    @_or_else(base.RequestOffloadingContext)
+    def on_new_request(self, req_context: ReqContext) -> base.RequestOffloadingContext:
+        if state := self._requests.by_id.get(req_context.req_id):
+            self.lookups.ask(state)
+        return base.RequestOffloadingContext()
+
+    @_or_else(list)
+    def leading_hits(self, keys: Iterable[OffloadKey], req_context: ReqContext) -> list[OffloadKey]:
+        """Some of those at the start for which `lookup` would say HIT."""
+        if req_context.load_tier_filter is not base.TierFilter.ALL:
+            return []
+        return list(itertools.takewhile(self._requests.by_id[req_context.req_id].tiers.get, keys))
+
+    @_or_else(lambda: LookupResult.MISS)
+    def lookup(self, key: OffloadKey, req_context: ReqContext) -> LookupResult:
+        state = self._requests.by_id[req_context.req_id]
+        if tier := state.tiers.get(key):
+            if req_context.load_tier_filter.allows(_MEDIA[tier], base.Locality.LOCAL):
+                return LookupResult.HIT
+        elif key in self._storing and state.tiers and may_still_wait(state):
+            state.awaited_store = key
+            return LookupResult.RETRY
+        return LookupResult.MISS
+
+    @_or_else(lambda: None)
+    def commit_hits(
+        self, keys: Collection[OffloadKey], req_context: ReqContext
+    ) -> Mapping[OffloadKey, CacheHitSource] | None:
+        """Nothing is pinned: the lookup made them the newest, and a failed load is a miss."""
+        tiers = list(filter(None, map(self._requests.by_id[req_context.req_id].tiers.get, keys)))
+        if not keys or len(tiers) < len(keys) or self.problem:
+            return None
+        return dict(zip(keys, map(_SOURCES.__getitem__, tiers), strict=True))
+
+    @_or_else(LoadStoreSpec)  # Which no worker can load.
+    def prepare_load(self, keys: Collection[OffloadKey], req_context: ReqContext) -> LoadStoreSpec:
+        state, ram = self._requests.by_id[req_context.req_id], int(Tier.RAM)
+        state.load_began = time.monotonic()
+        on_disk = bytes([tier != ram for tier in map(state.tiers.get, keys)])
+        self.load_cost.load_began(state, on_disk.count(1))
+        return LoadOrder(b"".join(block_keys_of(keys)), on_disk, state.reach)
+
+    @_or_else(_no_store)
+    def prepare_store(
+        self,
+        keys: Collection[OffloadKey],
+        req_context: ReqContext,
+        *,
+        trigger: base.StoreTrigger,
+        drain: bool = False,
+    ) -> base.PrepareStoreOutput:
+        state, block_keys = self._requests.by_id[req_context.req_id], self.block_keys
+        found, reach = state.found, state.reach
+        if self._connection_for(state) is None:
+            self._stats.skipped(len(keys), "not_ready" if state.reach else "erased")
+            keys = ()
+        elif found and not found.ram_asked and not found.disk_asked:
+            keys = ()
+        held = (Tier.RAM,) if found and found.ram_asked else (Tier.RAM, Tier.DISK)
+        unheld = (key for key in keys if state.tiers.get(key) not in held)
+        if not (wanted := [key for key in unheld if self._storing.get(key, 0) < reach]):
+            return _no_store()
+        end = req_context.get_offload_key_position(wanted[0]) or 0
+        if trigger is base.StoreTrigger.ON_HANDOFF and not block_keys.is_whole_block(end):
+            reach = Reach.PRIVATE  # The rest of a partial block may hold another request's tokens.
+        start = max(end - block_keys.block_tokens[base.get_offload_group_idx(wanted[0])], 0)
+        self._storing.update(dict.fromkeys(wanted, reach))
+        state.stores += 1
+        position = block_keys.keys_before(start)
+        span = p.Span(block_keys_of(wanted), reach, state.tag, position, state.salt)
+        on_end = functools.partial(self._store_ended, state, wanted)
+        return base.PrepareStoreOutput(wanted, Offer(span, on_end), [])
+
+    def _store_ended(self, state: RequestState, keys: list[OffloadKey]) -> None:
+        state.stores -= 1
+        for key in keys:
+            self._storing.pop(key, None)
+        self._retire(state)
+
+    @_or_else(base.StepResult)
+    def on_step_end(self, context: base.StepEndContext) -> base.StepResult:
+        for load in context.transfers:
+            state = self._requests.by_id[load.req_context.req_id]
+            self._stats.load_ended(state, load.success)
+            state.load_began = 0.0
+            if not load.success:
+                forget_answer(state)
+            self._retire(state)
+        self.load_cost.step_ended()
+        self._stats.price(self.load_cost.prefill.recent())
+        return base.StepResult(stats=self._stats.take_stats())
+
+    @_or_else(lambda: None)
+    def on_request_finished(self, req_context: ReqContext) -> None:
+        if state := self._requests.by_id.get(req_context.req_id):
+            state.finished = True
+            self._retire(state)
+
+    def _retire(self, state: RequestState) -> None:
+        if not state.finished or state.stores or state.load_began:
+            return
+        request, reused = state.request, state.reused_tokens
+        if self._requests.by_id.get(request.request_id) is state:  # A caller may reuse its id.
+            del self._requests.by_id[request.request_id]
+        if reused is not None and (connection := self._connection_for(state)):
+            computed = min(request.num_computed_tokens, request.num_tokens)
+            keys = block_keys_of(self.block_keys.keys(request, computed))
+            # A prompt of whole blocks always computes its last token again, which is no work.
+            worked = computed - reused > min(self.block_keys.block_tokens.values())
+            known = self.block_keys.keys_before(reused + 1)
+            connection.notify(p.Used(keys, state.reach, state.tag, known, worked))
+
+    @_or_else(lambda: None)
+    def reset_cache(self) -> None:
+        """vLLM forgets the loads in flight, so they never reach `on_step_end`."""
+        for state in list(self._requests.by_id.values()):
+            if state.load_began:
+                self._stats.load_ended(state, success=False)
+            state.load_began = 0.0
+            forget_answer(state)
+            self._retire(state)

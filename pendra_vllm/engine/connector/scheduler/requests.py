@@ -1,0 +1,152 @@
+"""Admits each request: where its blocks may go, and its keys. The scheduler's thread owns it."""
+
+import secrets
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.v1.kv_offload.base import OffloadKey
+from vllm.v1.request import Request
+
+from ....ipc.connection import Answer
+from ....rules.keys import salt_digest
+from ....rules.markers import carries_marker, salt_is_private
+from ....rules.privacy import Reach
+from ...frontend.arguments import SAVE_SPLIT, SPLITS
+from ...frontend.guard import VERDICT, began_at
+from ...identity.adapters import Adapter, Adapters
+from ...identity.request_inputs import name_rendered_media, unhashed_inputs
+from ...telemetry.stats import RequestStats
+
+logger = init_logger("vllm.pendra")
+
+
+class Question(NamedTuple):
+    keys: list[OffloadKey]
+    answer: Answer
+    whole: bool  # Or only about the prompt's opening.
+
+
+def _new_tag() -> int:
+    return secrets.randbits(62)
+
+
+@dataclass(eq=False, kw_only=True)
+class RequestState(RequestStats):
+    _reach: Reach
+    salt: bytes
+    adapter: str | None
+    began_at: float  # Of the call that made it.
+    tag: int = field(default_factory=_new_tag)  # Names it to the keeper.
+    question: Question | None = None
+    asked_at: float = float("-inf")
+    waiting_since: float | None = None
+    tiers: dict[OffloadKey, int] = field(default_factory=dict)
+    awaited_store: bytes | None = None
+    stores: int = 0
+    finished: bool = False
+
+    @property
+    def reach(self) -> Reach:
+        return self._reach
+
+    def restrict(self, reach: Reach) -> None:
+        self._reach = min(self._reach, reach)
+
+
+class Requests:
+    def __init__(self, config: VllmConfig, allowed: Callable[[], Reach]) -> None:
+        """`allowed`: by the settings, as they are just now."""
+        assert config.kv_transfer_config is not None
+        self.by_id: dict[str, RequestState] = {}
+        self.adapters = Adapters(config)
+        self.epoch: str | None = None  # Set while the weights aren't those that were loaded.
+        self.unsavable = True  # Until the engine's identity is known.
+        self._config, self._allowed = config, allowed
+        self._options = config.kv_transfer_config.kv_connector_extra_config
+        self._run = secrets.token_hex(16)
+
+    def _reach_of(
+        self, request: Request, adapter: Adapter | None, split: bool, capped: bool
+    ) -> Reach:
+        """The one decision on where a request's blocks may go. It can only become stricter."""
+        extra = (request.sampling_params and request.sampling_params.extra_args) or {}
+        if request.lora_request and adapter is None:  # Its drive doesn't answer.
+            return Reach.NOWHERE
+        if (
+            extra.get(VERDICT) != "public"
+            or carries_marker(extra)
+            or salt_is_private(request.cache_salt)
+            or (split and not self._options.get(SAVE_SPLIT))  # Its proxy may have overwritten one.
+        ):
+            return Reach.PRIVATE
+        never_again = self.unsavable or self.epoch or (adapter and not adapter.identified)
+        return min(Reach.RAM if capped or never_again else Reach.ANY, self._allowed())
+
+    def admit(self, request: Request, has_partial_tails: bool) -> RequestState:
+        # First, since vLLM's own code needs it even if the rest should fail.
+        params, capped = request.kv_transfer_params, False
+        if not isinstance(params, dict):
+            request.kv_transfer_params = None
+        elif capped := has_partial_tails and params.get("max_offload_tokens") is not None:
+            # Below a partial tail, it trips an assertion that ends the engine.
+            request.kv_transfer_params = params | {"max_offload_tokens": None}
+
+        extra = (request.sampling_params and request.sampling_params.extra_args) or {}
+        own = request.abort_immediately or request.resumable  # vLLM made it, past our guard.
+        if request.sampling_params is not None and VERDICT not in extra and not own:
+            logger.warning_once(
+                "Pendra keeps these requests off the disk: they come through a front end where "
+                "it can't see private markers (Rust, gRPC, or AsyncLLM without vLLM's HTTP app)."
+            )
+        split, adapter, digest = bool(self._options.get(SPLITS) and params), None, None
+        if request.lora_request:
+            adapter = self.adapters.for_request(request.lora_request)
+            digest = adapter.digest if adapter else secrets.token_hex(16)
+        self.by_id[request.request_id] = state = RequestState(
+            request,
+            split,
+            _reach=self._reach_of(request, adapter, split, capped),
+            salt=salt_digest(request.cache_salt),
+            adapter=digest,
+            began_at=began_at(extra),
+        )
+        # Past our front end, nothing keeps a client's media ids to this run.
+        unscoped = VERDICT not in extra or self._config.ec_transfer_config is not None
+        run = self._run if request.mm_features and unscoped else None
+        lora = self._config.lora_config
+        tower = digest if lora and lora.enable_tower_connector_lora else None
+        name_rendered_media(request, self._config, (self.epoch or "") + (tower or ""))
+        inputs = unhashed_inputs(request, self._config)
+        if scope := [part for part in (self.epoch, digest, run, inputs) if part]:
+            # Through the salt, so that vLLM's pool can't hand us older blocks to store either.
+            request.cache_salt = "/".join([request.cache_salt or "", *scope])
+            request.block_hashes.clear()
+            request.update_block_hashes()
+        return state
+
+    def any_running(self) -> bool:
+        return any(x.reach and not x.request.is_finished() for x in self.by_id.values())
+
+    def change_epoch(self, epoch: str | None) -> None:
+        self.epoch = epoch
+        for state in self.by_id.values():
+            state.restrict(Reach.NOWHERE)
+            request = state.request
+            request.prefix_cache_hit_limit = 0  # Its hashes name the earlier weights.
+
+    def retag(self, tags: Container[int]) -> None:
+        """The keeper is to refuse what they have sent, but not what they compute from now on."""
+        for state in self.by_id.values():
+            if state.tag in tags:
+                state.tag = _new_tag()
+
+    def check_adapter(self, state: RequestState) -> None:
+        """If it has changed under the request, its keys no longer name its bytes."""
+        lora = state.request.lora_request
+        if lora and state.adapter and not self.adapters.is_current(lora.lora_int_id, state.adapter):
+            if not state.request.is_finished():
+                self.adapters.invalidated.add(state.adapter)
+            state.restrict(Reach.NOWHERE)

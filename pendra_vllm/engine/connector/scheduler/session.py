@@ -1,0 +1,240 @@
+"""One engine's session with its keeper: its identity, its reports, and erasing its copies.
+
+The scheduler's thread owns it. A thread of its own hashes the weights, and then reports.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_offload.config import OffloadingConfig
+
+from ....faults import Contained
+from ....ipc import protocol as p
+from ....ipc.client import START_TIMEOUT_SECONDS, KeeperClient
+from ....ipc.connection import Connection, KeeperError, call_keeper
+from ....ipc.home import Home, own_variables
+from ....rules.units import show_size
+from ...frontend.arguments import DENSITY
+from ...identity.namespace import Identity, Shard, footprint_of, identify, model_names
+from ...identity.namespace_inputs import engine_inputs
+from ...telemetry.divergence import Divergences
+from ...telemetry.events import Events
+from ...telemetry.stats import EngineStats
+from .batches import Batches
+from .engine_core import Core
+from .erasure import RESET_SECONDS, PoolEraser
+from .live_weights import LiveWeights
+from .manager import PendraManager
+from .requests import Requests, RequestState
+
+logger = init_logger("vllm.pendra")
+
+REPORT_SECONDS = 0.25
+
+
+def _erase_here(worker: Any, requests: dict[int, p.Clear]) -> bool:
+    """Runs in each worker, for those on hosts with another keeper."""
+    try:
+        if request := requests.get(worker.vllm_config.parallel_config.rank):
+            call_keeper(Home.from_environ(), request, p.Cleared, RESET_SECONDS)
+    except OSError as error:
+        logger.warning("Pendra can't erase this host's copies: %s.", error)
+        return False
+    return True
+
+
+class EngineSession:
+    def __init__(
+        self, config: VllmConfig, caches: KVCacheConfig, offloading: OffloadingConfig
+    ) -> None:
+        self.home = Home.from_environ()
+        self.identity: Identity | None = None
+        self.footprint = p.Footprint()
+        self.offloading = offloading
+        self.core: Core | None = None
+        self.pool: BlockPool | None = None
+        self.is_pausing = False
+        id, variables = offloading.engine_id, own_variables()
+        self.requests = Requests(config, lambda: self.client.reach)
+        self.batches = Batches(offloading.parallel.world_size)
+        self.eraser = PoolEraser(self.requests, self.batches, id, model_names(config))
+        self.weights = LiveWeights(self.requests, self._weights_changed, self._doubt_copies)
+        self.client: KeeperClient = KeeperClient(
+            self.home, variables, "scheduler", id, on_erase=self._on_erase
+        )
+        self.stats = EngineStats(min(group.tokens_per_block for group in offloading.groups))
+        self.divergences = Divergences(max(group.tokens_per_block for group in offloading.groups))
+        self.manager = PendraManager(offloading, self.client, self.requests, self.stats)
+        self.events: Events | None = None
+        if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
+            self.events = Events(lambda batch: self.core.publish(batch) if self.core else None)
+        self.reporting = Contained("report")
+        self._config, self._caches = config, caches
+        self._identified = threading.Event()
+        self._closing = threading.Event()
+        self._reported: tuple[Connection, bytes] | None = None
+        self._thread: threading.Thread | None = None
+
+    def bind(self, core: Core) -> None:
+        self.core = core
+        self.weights.start(core)
+
+    def bind_pool(self, pool: BlockPool) -> None:
+        self.pool = self.eraser.pool = pool
+
+    def start(self, shards: Sequence[Shard]) -> None:
+        if self._thread is None:  # vLLM gathers the reports again after each wake-up.
+            with self.manager.contained:
+                self._start(shards)
+
+    def _start(self, shards: Sequence[Shard]) -> None:
+        self.batches.slot_bytes = max(shard.slot_bytes for shard in shards)
+        self.footprint = footprint_of(shards)
+        if failed := next((shard for shard in shards if shard.problem), None):
+            self.manager.problem = f"the self-check failed on rank {failed.rank}: {failed.problem}"
+            logger.warning("Pendra serves uncached: %s.", self.manager.problem)
+        self._thread = threading.Thread(None, self._run, "pendra-session", (shards,), daemon=True)
+        self._thread.start()
+        if not self._identified.wait(START_TIMEOUT_SECONDS):
+            logger.info("Pendra is hashing the weights, and serves uncached until that ends.")
+        self.client.wait_until_connected(START_TIMEOUT_SECONDS)
+
+    def _run(self, shards: Sequence[Shard]) -> None:
+        with self.manager.contained:
+            self._identify(shards)
+        self._identified.set()
+        announced = False
+        while True:
+            with self.reporting:
+                self.manager.reset.retry()
+                self.report()
+                if self.events:
+                    self.events.follow(self.client.connection)
+                announced = announced or bool(self.manager.problem) or self._announce()
+            if self._closing.wait(REPORT_SECONDS):
+                return
+
+    def _identify(self, shards: Sequence[Shard]) -> None:
+        inputs = engine_inputs(self._config, self._caches)
+        replicated = self.offloading.replicated_layout
+        identity = identify(self._config, inputs, shards, replicated, self.home)
+        unsavable = identity.unsavable
+        algorithm = self._config.cache_config.prefix_caching_hash_algo
+        if algorithm.startswith("xxhash") and "PYTHONHASHSEED" not in os.environ:
+            unsavable = (
+                f"{algorithm} block hashes differ at each start unless PYTHONHASHSEED is set"
+            )
+        if unsavable:
+            logger.warning("Pendra keeps this engine's copies off the disk: %s.", unsavable)
+        self.requests.unsavable = unsavable is not None
+        self.manager.start(identity.layout)
+        self.identity = identity  # Before any job, which needs each rank assigned.
+        self.client.attach(p.Attach(identity.layout, spans_hosts=identity.spans_hosts))
+        if self.core:
+            self.core.wake()  # The workers hear of it in a step, and then pin.
+
+    def _on_erase(self, connection: Connection, order: p.Erase) -> None:
+        connection.notify(p.Erased(order.order, self.eraser.answer(order.request)))
+        if self.core:
+            self.core.wake()
+
+    def _announce(self) -> bool:
+        status = None
+        with contextlib.suppress(KeeperError):
+            status = (to := self.client.connection) and to.call(p.GetStatus(), p.Status)
+        if not status:
+            return False
+        mode = next((e.mode for e in status.engines if e.id == self.offloading.engine_id), "off")
+        ram, disk = status.tiers["ram"], status.tiers["disk"]
+        on_disk = f"up to {show_size(disk.limit_bytes, decimal=True)} in {status.cache_dir}"
+        logger.info(
+            "Pendra KV cache, mode %s. RAM tier: %s. Disk tier: %s. The keeper (pid %d) stays "
+            "after this engine, so that copies outlive it; `pendra-vllm stop` ends it.",
+            mode,
+            "off" if mode == "off" else ram.problem or f"up to {show_size(ram.limit_bytes)}",
+            "off" if mode != "memory+nvme" else disk.problem or on_disk,
+            status.keeper_pid,
+        )
+        return True
+
+    def report(self) -> None:
+        """Also from our own thread, since an idle engine never steps."""
+        if (connection := self.client.connection) is None or (pool := self.pool) is None:
+            return
+        block = sum(stage.bytes_per_block for stage in self._caches.pipeline_stages)
+        block *= self._config.parallel_config.world_size // len(self._caches.pipeline_stages)
+        blocks = pool.num_gpu_blocks - 1  # One is vLLM's null block.
+        in_use = max(len(pool.cached_block_hash_to_block), blocks - pool.get_num_free_blocks())
+        gpu = self.stats.tiers["gpu"]
+        gpu.held_bytes, gpu.limit_bytes = min(in_use, blocks) * block, blocks * block
+        is_compact = self.offloading.model.dtype.startswith(("fp8", "nvfp4"))
+        density = "compact" if is_compact else "standard"
+        asked, _, note = self.offloading.extra_config.get(DENSITY, ("standard", False, None))
+        index = self.offloading.parallel.data_parallel_index
+        rest = self.divergences.lost_tokens, self.divergences.recent, self.manager.problem
+        report = p.Report(index, self.stats.tiers, density, asked, note, self.footprint, *rest)
+        if (sending := (connection, msgspec.msgpack.encode(report))) != self._reported:
+            self._reported = sending
+            connection.notify(report)
+
+    def count_start(self, state: RequestState, reused: int) -> None:
+        """Call as a request runs, also after a preemption."""
+        if state.reused_tokens is None:
+            self.stats.started(state, reused, bool(self._config.cache_config.enable_prefix_caching))
+            self.stats.lost(self.divergences.observe(state.request, reused))
+            self.manager.load_cost.prefill_began(state, reused)
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        self.is_pausing = True
+        try:
+            yield
+        finally:
+            self.is_pausing = False
+
+    def erase_copies(self, tags: list[int], unless_shared: bool = False) -> bool:
+        """This namespace's, from both tiers, with what these requests still have in flight."""
+        erased = self.manager.reset.request(unless_shared, tags)
+        if (identity := self.identity) and identity.spans_hosts and self.core:
+            far = {
+                rank: p.Clear(assignment.layout.namespace, tags=tags)
+                for rank, assignment in identity.assignments.items()
+                if assignment.relays and assignment.layout != identity.layout
+            }
+            erased &= all(self.core.call_workers(_erase_here, far))
+        return erased
+
+    def _weights_changed(self) -> None:
+        if self.events:
+            self.events.forget_weights()
+
+    def _doubt_copies(self) -> None:
+        logger.warning(
+            "Pendra erases this model's copies: its weights were edited unannounced, and requests "
+            "may have run on them."
+        )
+        tags = self.eraser.erase(None)
+        if self.requests.epoch is None:
+            with self.manager.contained:
+                self.erase_copies(tags)
+
+    def before_sleep(self, level: int) -> None:
+        if level > 1:
+            self.weights.assume_changed_if_unmeasured()
+        elif level and (connection := self.client.connection):  # The weights move into RAM.
+            try:
+                connection.call(p.MakeRoom(self.footprint.weight_bytes), p.Done, timeout=30)
+            except KeeperError as error:
+                logger.warning("Pendra couldn't give RAM back first: %s.", error)
+
+    def close(self) -> None:
+        self._closing.set()
+        self.client.close()

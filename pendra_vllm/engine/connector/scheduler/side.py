@@ -1,0 +1,165 @@
+"""The scheduler's side of the connector, on the scheduler's thread.
+
+vLLM's offloading scheduler chooses the blocks, and asks our manager. Its part of each call goes on,
+whatever becomes of ours.
+"""
+
+from collections import Counter
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading import common, scheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_offload.base import GPULoadStoreSpec
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from ..jobs import Step
+from ..spec import PendraSpec
+from .batches import Offer
+from .lookups import forget_answer
+from .manager import PendraManager
+from .session import EngineSession
+
+
+class SchedulerSide(scheduler.OffloadingConnectorScheduler):
+    manager: PendraManager
+
+    def __init__(self, session: EngineSession, config: VllmConfig, caches: KVCacheConfig) -> None:
+        super().__init__(PendraSpec(session.offloading, session.manager), config, caches)
+        session.manager.block_keys.allow_partial_tails(self.config.supports_partial_tail)
+        self.session = session
+        self.already_whole: set[int] = set()  # Of this step's store jobs.
+        self._states, self._batches = session.requests.by_id, session.batches
+        self._contained = session.manager.contained
+        self._has_assigned = False
+
+    def on_new_request(self, request: Request) -> None:
+        session = self.session
+        session.weights.before_request()
+        with self._contained:
+            state = session.requests.admit(request, self.config.supports_partial_tail)
+            session.eraser.admit(state)
+            if session.events:
+                session.events.admit(state)
+        super().on_new_request(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int, max_num_new_tokens: int | None = None
+    ) -> tuple[int | None, bool]:
+        with self._contained:
+            state = self._states[request.request_id]
+            state.pool_tokens = num_computed_tokens
+            if not (request.skip_reading_external_kv or self.manager.lookups.has_answer(state)):
+                return None, False
+        return super().get_num_new_matched_tokens(request, num_computed_tokens, max_num_new_tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: Any, num_external_tokens: int
+    ) -> None:
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
+        with self._contained:
+            state = self._states[request.request_id]
+            state.waiting_since = None
+            if num_external_tokens:
+                sources = super().get_external_cache_hit_sources(request, num_external_tokens)
+                # What a sliding window left behind came from no tier: the slowest one saved it.
+                ram = sources.get(CacheHitSource.HOST, 0)
+                disk = num_external_tokens - ram if CacheHitSource.DISK in sources else 0
+                state.loaded = Counter(ram=num_external_tokens - disk, disk=disk)
+
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        with self.session.reporting:
+            return self.session.stats.admitted(self._states[request.request_id])
+        return super().get_external_cache_hit_sources(request, num_external_tokens)
+
+    def get_stats(self) -> Any:
+        with self.session.reporting:
+            if core := self.session.core:
+                self.session.stats.correct(core.hit_counts())
+        return super().get_stats()
+
+    def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, Any]:
+        self.session.weights.after_request()
+        return super().request_finished(request, block_ids)
+
+    def pool_is_crowded(self) -> bool:
+        """Then a freed block is soon reused."""
+        pool = self.session.pool
+        return pool is None or not pool.enable_caching or pool.get_usage() > 0.75
+
+    def build_step(self, output: SchedulerOutput, written: set[int]) -> Step:
+        """vLLM fills `written` in, with the blocks that this step writes."""
+        self._begin_step(output)
+        meta = super().build_connector_meta(output)
+        assert isinstance(meta, common.OffloadingConnectorMetadata)
+        idle = not output.total_num_scheduled_tokens
+        step = Step(idle, meta.load_jobs, meta.jobs_to_flush or set(), overwritten=None)
+        if self._must_assign() and self.session.identity:
+            step.assignments, self._has_assigned = self.session.identity.assignments, True
+        with self._contained:
+            # A finished request's blocks may be reused in this very step. Others it still makes.
+            while self.already_whole:
+                self._add(meta.store_jobs.pop(self.already_whole.pop()))
+            ram_blocks = self.manager.lookups.ram_blocks
+            step.stores, step.overwritten = self._batches.take(written, idle, ram_blocks)
+            for job in meta.store_jobs.values():
+                self._add(job)
+            return step
+        with self._contained:  # Nothing says any longer that the pool still holds them.
+            self._batches.drop_unsent()
+        return step
+
+    def _begin_step(self, output: SchedulerOutput) -> None:
+        with self._contained:
+            self.session.eraser.apply()
+            self.manager.lookups.step_ended()
+            for state in filter(None, map(self._states.get, output.preempted_req_ids or ())):
+                forget_answer(state)
+        if output.scheduled_new_reqs:
+            with self.session.reporting:
+                for new in output.scheduled_new_reqs:
+                    self.session.count_start(self._states[new.req_id], new.num_computed_tokens)
+                self.session.report()
+
+    def _add(self, job: common.TransferJob) -> None:
+        offer, source = job.dst_spec, job.src_spec
+        assert isinstance(offer, Offer) and isinstance(source, GPULoadStoreSpec)
+        groups = [group for group, size in enumerate(source.group_sizes) for _ in range(size)]
+        assert len(groups) == len(offer.span.keys)
+        self._batches.add(offer, groups, source.block_ids.tolist())
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        meta = connector_output.kv_connector_worker_meta
+        if isinstance(meta, common.OffloadingWorkerMetadata):
+            for id in [id for id in meta.completed_jobs if id < 0]:
+                ranks = meta.completed_jobs.pop(id)
+                with self._contained:
+                    self._batches.reported(id, ranks)
+        super().update_connector_output(connector_output)
+
+    def _must_assign(self) -> bool:
+        return not (self._has_assigned or self.manager.problem or self.session.identity is None)
+
+    def has_pending_push_work(self) -> bool:
+        with self._contained:
+            self.session.eraser.apply()  # An idle engine asks only this when it wakes.
+        return self._must_assign() or self._batches.pending or super().has_pending_push_work()
+
+    def reset_and_erase(self) -> bool:
+        """An external reset, or a pause that clears the caches. A sleep doesn't come here."""
+        self.reset_cache()
+        erased, is_pausing = False, self.session.is_pausing
+        with self._contained:
+            self._batches.drop_unsent()
+            tags = self._batches.tags_in_flight()
+            self.session.requests.retag(tags)
+            erased = self.session.erase_copies(list(tags), unless_shared=is_pausing)
+        return erased or is_pausing  # vLLM would leave a failed pause half done.
+
+    def shutdown(self) -> None:
+        self.session.close()

@@ -1,0 +1,1 @@
+"""A worker's side: moves blocks between its pool and the keeper's segments."""

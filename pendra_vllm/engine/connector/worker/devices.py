@@ -1,0 +1,42 @@
+"""Finds a worker's copy runtime and its nearest NUMA node, on the model's thread at the start."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.platforms.interface import get_assigned_physical_gpu_ids
+from vllm.utils.cpu_resource_utils import parse_id_list
+from vllm.v1.kv_offload.cpu.platforms.factory import get_device_runtime
+
+from ....faults import Contained
+from ....transfer.cpu import CpuRuntime
+from ....transfer.device import Device, Gpu
+
+
+def numa_node_of(index: int) -> int | None:
+    """`index` is torch's. vLLM's own ids differ from it under `--device-ids` and Ray."""
+    platform = type(current_platform)
+    if (find := getattr(platform, "get_device_numa_node", None)) is None:
+        return None
+    if (assigned := get_assigned_physical_gpu_ids()) and not current_platform.is_xpu():
+        index = assigned.index(platform.visible_device_id_to_physical_device_id(index))
+    node: int | None = find(index)
+    return node
+
+
+def open_device(device: torch.device, config: VllmConfig, is_idle: Callable[[], bool]) -> Device:
+    if current_platform.is_cpu():
+        return Device(CpuRuntime(is_idle))
+    runtime = get_device_runtime()
+    if not runtime.capabilities.cpu_offload:
+        raise ValueError(f"vLLM can't copy KV on {current_platform.device_name}")
+    node, cores = None, []
+    with Contained("find its GPU's NUMA node"):
+        if (node := numa_node_of(device.index)) is not None:
+            cpulist = Path(f"/sys/devices/system/node/node{node}/cpulist")
+            cores = parse_id_list(cpulist.read_text().strip()) if cpulist.exists() else []
+    parallel = config.parallel_config
+    ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+    return Gpu(runtime, node, cores, ranks, device.index)

@@ -1,0 +1,1 @@
+"""What runs before the engine, or in front of it: its arguments, and private markers."""

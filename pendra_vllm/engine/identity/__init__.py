@@ -1,0 +1,1 @@
+"""What goes into a key: the namespace, the weights, adapters and request inputs."""

@@ -1,0 +1,1 @@
+"""What engines and commands share with the keeper: its protocol, its client, the home folder."""

@@ -1,0 +1,1 @@
+"""RAM and the store below it as one cache: lookups, leases, reads and write-behind."""

@@ -1,0 +1,113 @@
+"""The contract for a store below RAM. The keeper's loop makes every call, and none may block it.
+
+RAM is no such store: each transfer is staged through its slots.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from ..rules.keys import SlotLayout
+
+
+class Outcome(Enum):
+    DONE = auto()
+    MISSING = auto()  # Evicted meanwhile, or called off.
+    CORRUPT = auto()  # Only this deletes a copy.
+    UNAVAILABLE = auto()  # An error that may pass, or the deadline.
+
+
+class Extent(msgspec.Struct, eq=False, gc=False):
+    """Blocks of one prompt that a store keeps side by side."""
+
+    layout: SlotLayout
+    salt: bytes
+    keys: tuple[bytes, ...]
+
+
+class Transfer(Protocol):
+    def slots(self) -> Mapping[int, Sequence[memoryview]]:
+        """By shard; none if it is called off. A store may ask from any thread."""
+
+    def end(self, outcome: Outcome) -> None:
+        """Called once, within the store's deadline."""
+
+    def release(self) -> None:
+        """Called after `end`, once nothing can touch the slots. On a hung drive, that is never."""
+
+
+class Write(Transfer, Protocol):
+    position: int  # Of its first block in the prompt.
+    reused: bool
+
+    def extent(self) -> Extent: ...
+
+
+@dataclass(eq=False)
+class Erasure:
+    """An order to erase. The store fills in the result."""
+
+    matches: Callable[[SlotLayout, bytes], bool]  # By layout and salt.
+    cause: str
+    thorough: bool = False  # Also search for copies that the store doesn't know of.
+    takes_all: bool = False  # So what can't be read goes too.
+    erased_bytes: int = 0
+    places: list[str] = field(default_factory=list)  # Where it looked.
+    problems: list[str] | None = None  # Set at its end. Empty only if nothing can be left.
+
+
+class StoreStatus(NamedTuple):
+    held_bytes: int
+    limit_source: str
+    problem: str | None
+    is_indexed: bool
+    unreadable: int
+    elsewhere: dict[str, int]  # The bytes that each earlier place still holds.
+
+
+class Store(Protocol):
+    """It owns its threads, its cap and its write budget, and tells the journal of each change."""
+
+    @property
+    def limit(self) -> int: ...
+
+    @property
+    def read_rate(self) -> float | None:
+        """Bytes a second, if it has been read lately."""
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `advance` is due at once."""
+
+    def contains(
+        self, namespace: str, keys: Sequence[bytes], readable: bool = False
+    ) -> Sequence[Extent | None]:
+        """`readable` leaves out what is held, but would keep a read waiting."""
+
+    def keys(self, namespace: str, first_byte: int) -> Iterable[bytes]: ...
+
+    def read(self, extent: Extent, first: int, transfer: Transfer) -> None:
+        """Fills the slots from the extent's block `first` on, and verifies them."""
+
+    def write(self, write: Write, urgent: bool) -> tuple[int, str] | None:
+        """How many of its first blocks it takes, and why no more. None means "ask again later"."""
+
+    def touch(self, namespace: str, keys: Sequence[bytes]) -> None:
+        """One prompt's blocks are in use, so they are the last to be evicted."""
+
+    def discard(self, namespace: str, keys: Sequence[bytes]) -> None:
+        """The caller has cause to think these corrupt."""
+
+    def erase(self, erasure: Erasure) -> None:
+        """What matches is out of sight at once, writes in flight too."""
+
+    def expire(self, ttl: float) -> tuple[Sequence[Extent], bool]:
+        """A slice of those unread for so long, and whether more are due."""
+
+    def advance(self) -> None:
+        """Deadlines, and a slice of its chores. Call several times a second."""
+
+    def status(self) -> StoreStatus: ...

@@ -1,0 +1,1 @@
+"""The disk tier: a store on checksummed files."""

@@ -1,0 +1,327 @@
+"""The index of one cache folder, rebuilt from its files. The keeper's loop owns it."""
+
+import heapq
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from operator import attrgetter
+
+from ...rules.keys import SlotLayout
+from ...rules.units import KIB, PAGE
+from ..base import Erasure, Outcome
+from ..context import SLICE, Context, Slices
+from ..keymap import KeyMap
+from .folder import Folder, Run, is_lost
+from .scanner import Scanner
+
+FOLDER_OVERHEAD = 32 * KIB  # The folders themselves count towards the cap.
+CLOCK_STEP_SECONDS = 5.0
+FILE_COST = 8  # In blocks of a slice.
+
+
+def footprint(size: int) -> int:
+    """With a file's share of its bin and of the file system's own blocks."""
+    return size + PAGE
+
+
+def _slice(runs: Iterator[Run]) -> tuple[list[Run], bool]:
+    """The first of them, and whether there may be more."""
+    taken, left = [], SLICE
+    while left > 0 and (run := next(runs, None)):
+        taken.append(run)
+        left -= FILE_COST + len(run.keys)
+    return taken, left <= 0
+
+
+class FolderIndex:
+    def __init__(self, folder: Folder, context: Context) -> None:
+        self.folder = folder
+        self.limit = 0
+        self.held = 0
+        self.in_flux = 0  # Files being written or deleted: on the drive, not in the index.
+        self.indexed = False
+        self.runs: dict[str, KeyMap[Run]] = {}  # By namespace.
+        self.scanner = Scanner(folder, self._is_known, context)
+        self._is_over_limit = False
+        self._bins: dict[str, dict[str, Run]] = {}
+        self._names_in_flux: set[str] = set()
+        self._by_use: OrderedDict[Run, None] = OrderedDict()
+        self._by_read: OrderedDict[Run, None] = OrderedDict()
+        self._is_sorted = True
+        self._failing: dict[Run, OSError] = {}  # Their last read did.
+        self._unstamped: set[Run] = set()
+        self._undeleted: list[Run] = []
+        self._layouts: dict[SlotLayout, SlotLayout] = {}
+        self._deleting = self._stamping = self._writing = 0
+        self._erasing: list[Erasure] = []  # Their slices are under way.
+        self._binding: list[Erasure] = []  # A scan must still obey these.
+        self._slices = Slices()
+        self._clock, self._wall_clock, self._jobs, self._stats = context
+        self._wall_ahead = self._wall_clock() - self._clock()
+        self.scanner.scan()
+
+    def _is_known(self, name: str) -> bool:
+        """Also for the scanning threads."""
+        return name in self._names_in_flux or name in self._bins.get(name.partition("/")[0], ())
+
+    def _all_runs(self) -> Iterator[Run]:
+        """Safe to go on with after a change."""
+        for runs in list(self._bins.values()):
+            yield from list(runs.values())
+
+    @property
+    def has_work(self) -> bool:
+        """For `advance`."""
+        is_scanned = not self.scanner.backlog and not (self.indexed and self._is_sorted)
+        return bool(self.scanner.found or self._slices or is_scanned or self._is_over_limit)
+
+    def advance(self) -> None:
+        """A slice each of indexing, erasing and shrinking."""
+        scanner, now = self.scanner, self._clock()
+        found, _ = _slice(scanner.found.popleft() for _ in range(len(scanner.found)))
+        for run in found:
+            if not self._is_known(run.name):
+                run.used_at = min(run.used_at - self._wall_ahead, now)
+                run.read_at = min(run.read_at - self._wall_ahead, now)
+                run.layout = self._layouts.setdefault(run.layout, run.layout)  # One for all.
+                self.add(run)
+                self._is_sorted = False
+        for erasure in self._binding:
+            self._erase_among(found, erasure)
+        self._slices.run()
+        if not scanner.backlog:
+            if not scanner.unreadable:
+                self._binding.clear()
+            if not self._is_sorted:
+                self._is_sorted = True
+                self._slices.add(self._sort())
+            self.indexed |= not self._slices
+        self._is_over_limit = self._is_over_limit and self.shrink()
+
+    def _sort(self) -> Iterator[None]:
+        """Newest first, each goes to the front. What is used meanwhile stays at the end."""
+        for order, time_of in ((self._by_use, "used_at"), (self._by_read, "read_at")):
+            when, heap = attrgetter(time_of), list[tuple[float, int, Run]]()
+            for count, run in enumerate(self._all_runs(), 1):
+                heapq.heappush(heap, (-when(run), count, run))
+                if not count % SLICE:
+                    yield
+            while heap:
+                time, _, run = heapq.heappop(heap)
+                if run in order and when(run) == -time:
+                    order.move_to_end(run, last=False)
+                if len(heap) % SLICE == SLICE - 1:
+                    yield
+
+    def set_limit(self, limit: int) -> None:
+        self.limit, self._is_over_limit = limit, limit - FOLDER_OVERHEAD < self.size
+
+    @property
+    def room(self) -> int:
+        return self.limit - FOLDER_OVERHEAD - self.size
+
+    @property
+    def size(self) -> int:
+        return self.held + self.in_flux + self.scanner.unreadable_bytes
+
+    @property
+    def backlog(self) -> int:
+        """Of scanning and deleting."""
+        return self.scanner.backlog + len(self._erasing) + self._deleting
+
+    @property
+    def busy(self) -> bool:
+        return bool(not self.indexed or self.backlog or self._stamping or self._writing)
+
+    def leftovers(self) -> Iterator[str]:
+        """Why an erasure can't be shown to be whole."""
+        root = self.folder.root
+        if self.backlog:
+            yield f"the drive of {root} doesn't answer"
+        if self._undeleted:
+            yield f"some files in {root} can't be deleted"
+        for scan in itertools.islice(self.scanner.unreadable.values(), 1):
+            yield f"some files in {root} can't be read: {scan.error and scan.error.strerror}"
+
+    def unreadable(self) -> tuple[int, OSError | None]:
+        """How many files or bins can't be read, and one of the errors."""
+        scans = self.scanner.unreadable.values()
+        errors = itertools.chain((scan.error for scan in scans), self._failing.values())
+        return sum(scan.unreadable for scan in scans) + len(self._failing), next(errors, None)
+
+    def find(self, namespace: str, keys: Sequence[bytes]) -> Sequence[Run | None]:
+        if namespace not in self.runs:
+            return [None] * len(keys)
+        runs = self.runs[namespace].get_all(keys)
+        for erasure in self._erasing:
+            runs = [None if run and erasure.matches(run.layout, run.salt) else run for run in runs]
+        return runs
+
+    def begin_file(self, size: int) -> str:
+        """Names a file to be written. Follow with `end_file`."""
+        self._names_in_flux.add(name := self.folder.next_name())
+        self.in_flux += footprint(size)
+        self._writing += 1
+        return name
+
+    def end_file(self, run: Run, exists: bool, keep: bool) -> None:
+        self._writing -= 1
+        if exists and not keep:
+            self._delete([run])
+            return
+        if exists:
+            self.add(run)
+        self._settle(run)
+
+    def _settle(self, run: Run) -> None:
+        self._names_in_flux.discard(run.name)
+        self.in_flux -= footprint(run.size)
+
+    def add(self, run: Run) -> None:
+        if (namespace := run.layout.namespace) not in self.runs:
+            self.runs[namespace] = KeyMap()
+        self.runs[namespace].put_all(run.keys, run)
+        self._bins.setdefault(run.name.partition("/")[0], {})[run.name] = run
+        self._stats.journal.note(namespace, run.keys)
+        self._by_use[run] = self._by_read[run] = None
+        self.held += footprint(run.size)
+
+    def touch(self, namespace: str, keys: Sequence[bytes]) -> None:
+        """Last to first, so that a tail goes before the head that it needs."""
+        runs, now = dict.fromkeys(filter(None, self.find(namespace, keys))), self._clock()
+        for order, run in enumerate(reversed(runs)):
+            run.used_at = now + order * 1e-6  # The same order after a restart.
+            self._by_use.move_to_end(run)
+        self._unstamped.update(runs)
+
+    def was_read(self, run: Run) -> None:
+        self._failing.pop(run, None)
+        if run in self._by_use:
+            run.read_at = self._clock()
+            self._by_read.move_to_end(run)
+            self._unstamped.add(run)
+
+    def read_failed(self, run: Run, error: OSError) -> Outcome:
+        if run not in self._by_use:
+            return Outcome.MISSING
+        self._stats.note_disk_error("read" if error.errno else "damaged", error)
+        if is_lost(error):
+            self.evict([run], "damaged")
+            return Outcome.CORRUPT
+        self._failing[run] = error
+        return Outcome.UNAVAILABLE
+
+    def evict(self, runs: Iterable[Run], cause: str) -> list[Run]:
+        gone = [run for run in dict.fromkeys(runs) if run in self._by_use]
+        for run in gone:
+            namespace, bin_name = run.layout.namespace, run.name.partition("/")[0]
+            if namespace in self.runs:
+                self.runs[namespace].discard_all(run.keys, run)
+            self._stats.journal.note(namespace, run.keys)
+            self._names_in_flux.add(run.name)
+            del self._by_use[run], self._by_read[run], self._bins[bin_name][run.name]
+            if not self._bins[bin_name]:
+                del self._bins[bin_name]
+            self._unstamped.discard(run)
+            self._failing.pop(run, None)
+            self.held -= footprint(run.size)
+            self.in_flux += footprint(run.size)
+            self._stats.evictions["disk"][cause] += len(run.keys)
+        for namespace in {run.layout.namespace for run in gone} & self.runs.keys():
+            if not any(self.runs[namespace].parts):
+                del self.runs[namespace]
+        self._delete(gone)
+        return gone
+
+    def _delete(self, runs: list[Run]) -> None:
+        """Their files count as `in_flux` until they are really gone."""
+
+        def done(some: list[Run], error: OSError | None) -> None:
+            self._deleting -= 1
+            if error is None:
+                for run in some:
+                    self._settle(run)
+            else:
+                self._stats.note_disk_error("delete", error)
+                self._undeleted += some
+
+        for start in range(0, len(runs), 64):
+            some = runs[start : start + 64]
+            work = partial(self.folder.delete, [run.name for run in some])
+            self._deleting += 1
+            self._jobs.run("chores", work, partial(done, some))
+
+    def erase(self, erasure: Erasure) -> None:
+        """In slices. Files that a scan has yet to find go as it finds them."""
+
+        def slices() -> Iterator[None]:
+            runs, more = self._all_runs(), True
+            while more:
+                some, more = _slice(runs)
+                self._erase_among(some, erasure)
+                if more:
+                    yield
+            self._erasing.remove(erasure)
+
+        self._erasing.append(erasure)
+        self._binding.append(erasure)
+        self._slices.add(slices())
+        if erasure.thorough:
+            self.scanner.scan(float("inf" if erasure.takes_all else "-inf"))
+
+    def _erase_among(self, runs: list[Run], erasure: Erasure) -> None:
+        gone = self.evict((r for r in runs if erasure.matches(r.layout, r.salt)), erasure.cause)
+        erasure.erased_bytes += sum(footprint(run.size) for run in gone)
+
+    def shrink(self, wanted: int = 0) -> bool:
+        """A slice of evicting until `wanted` more bytes fit. Returns whether more is due."""
+
+        def victims(excess: int) -> Iterator[Run]:
+            for run in self._by_use if self.indexed else ():
+                if excess <= 0:
+                    return
+                yield run
+                excess -= footprint(run.size)
+
+        some, more = _slice(victims(wanted - self.room - self.in_flux))
+        self.evict(some, "full")
+        return more
+
+    def expire(self, ttl: float) -> tuple[list[Run], bool]:
+        """A slice of it: those that went, and whether more is due."""
+        deadline = self._clock() - ttl
+        some, more = _slice(itertools.takewhile(lambda r: r.read_at <= deadline, self._by_read))
+        return self.evict(some, "expired"), more
+
+    def retry(self, ttl: float) -> None:
+        """The deletions and scans that failed."""
+        undeleted, self._undeleted = self._undeleted, []
+        self._delete(undeleted)
+        self.scanner.retry(self._wall_clock() - ttl)
+
+    def stamp(self) -> None:
+        """Records the times of use in the files, for the next start."""
+        ahead = self._wall_clock() - self._clock()
+        if self.indexed and abs(ahead - self._wall_ahead) > CLOCK_STEP_SECONDS:
+            self._wall_ahead = ahead
+            self._slices.add(self._restamp())
+        if self._unstamped and not self._stamping:
+            runs, self._unstamped = self._unstamped, set()
+            self._stamp(runs)
+
+    def _restamp(self) -> Iterator[None]:
+        """Or the next start would take the wall clock's step for their age."""
+        runs = self._all_runs()
+        while some := list(itertools.islice(runs, SLICE)):
+            self._stamp(some)
+            yield
+
+    def _stamp(self, runs: Iterable[Run]) -> None:
+        def done(gone: list[Run] | OSError) -> None:
+            self._stamping -= 1
+            if not isinstance(gone, OSError):
+                self.evict(gone, "damaged")
+
+        self._stamping += 1
+        self._jobs.run("chores", partial(self.folder.stamp, runs, self._wall_ahead), done)

@@ -1,0 +1,69 @@
+"""Finds the files of a folder that its index lacks. The keeper's loop owns it."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from ..context import Context
+from .folder import Folder, Run, Scan
+
+_LISTING = ""  # Stands for the folder itself, among its bins.
+
+
+class Scanner:
+    def __init__(self, folder: Folder, is_known: Callable[[str], bool], context: Context) -> None:
+        self.found: deque[Run] = deque()  # With their times by the wall clock.
+        self.unreadable: dict[str, Scan] = {}  # By bin. They are tried again, and stay.
+        self._running = 0
+        self._folder, self._is_known = folder, is_known
+        self._jobs, self._stats = context.jobs, context.stats
+
+    @property
+    def backlog(self) -> int:
+        return self._running + len(self.found)
+
+    @property
+    def unreadable_bytes(self) -> int:
+        return sum(scan.unreadable_bytes for scan in self.unreadable.values())
+
+    def scan(self, stale_before: float = -math.inf) -> None:
+        """A file that can't be read is deleted only if it is older than that."""
+
+        def listed(bins: list[str] | OSError) -> None:
+            if isinstance(bins, OSError):
+                self._scanned(_LISTING, bins)
+                return
+            self._running -= 1
+            self.unreadable = {name: s for name, s in self.unreadable.items() if name in bins}
+            self._scan_bins(bins, stale_before)
+
+        self._running += 1
+        self._jobs.run("chores", self._folder.list_bins, listed)
+
+    def retry(self, stale_before: float) -> None:
+        if self._running:
+            return
+        if _LISTING in self.unreadable:
+            self.scan(stale_before)
+        else:
+            self._scan_bins(list(self.unreadable), stale_before)
+
+    def _scan_bins(self, bins: Iterable[str], stale_before: float) -> None:
+        for name in bins:
+            self._running += 1
+            work = partial(self._folder.scan_bin, name, self._is_known, stale_before)
+            self._jobs.run("chores", work, partial(self._scanned, name))
+
+    def _scanned(self, name: str, scan: Scan | OSError) -> None:
+        self._running -= 1
+        if isinstance(scan, OSError):
+            scan = Scan(unreadable=1, error=scan)
+        self._stats.disk_errors["damaged"] += scan.damaged
+        self.found += scan.runs
+        scan.runs = []
+        is_new = self.unreadable.pop(name, None) is None
+        if scan.error:
+            self.unreadable[name] = scan
+            if is_new:
+                self._stats.note_disk_error("read", scan.error)

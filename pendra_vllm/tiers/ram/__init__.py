@@ -1,0 +1,1 @@
+"""The RAM tier: shared segments, their index, and eviction."""

@@ -1,0 +1,291 @@
+"""The RAM tier: one budget and one order of use over all pools. The keeper's loop owns it."""
+
+import itertools
+import logging
+import resource
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Protocol
+
+from ...rules.budgets import segment_bytes
+from ...rules.keys import SlotLayout
+from ...rules.privacy import Reach
+from ...rules.units import KIB, MIB
+from ..base import Erasure
+from ..context import SLICE, Slices, TierStats
+from .eviction import History, Tuner, ids_of
+from .pool import CachedBlock, NamespacePool
+from .ranking import Ranking
+from .segment import Segment
+
+logger = logging.getLogger(__name__)
+
+SHARD_GRACE_SECONDS = 2.0  # How long a copy waits for its other shards.
+# A long write queue leaves leased copies at the oldest end. Evicting ahead pays for passing them.
+PASSES_PER_VICTIM = 16
+# In blocks of a slice: moving this many bytes counts as one, and looking at a segment as these.
+MOVED_BYTES_A_BLOCK, SEGMENT_COST = 16 * KIB, SLICE // 8
+
+
+class SegmentWatcher(Protocol):
+    def segment_added(self, pool: NamespacePool, segment: Segment) -> None: ...
+    def segment_removed(self, pool: NamespacePool, segment: Segment) -> None: ...
+
+
+class RamTier:
+    def __init__(
+        self, clock: Callable[[], float], stats: TierStats, watcher: SegmentWatcher
+    ) -> None:
+        self.limit = 0
+        self.buffer = 0  # What copies on their way to or from the disk may take regardless.
+        self.unreturned = 0  # Given back, but a worker is late to unpin it.
+        self.releases = 0  # Goes up whenever room may have come free.
+        self.held = 0
+        self.mapped = 0
+        self.is_shrinking = False  # `advance` has slices to go.
+        self.pools: dict[str, NamespacePool] = {}
+        self._erasing: list[Erasure] = []
+        self._slices = Slices()
+        self._ranking: Ranking[CachedBlock] = Ranking()
+        self._tuner = Tuner()
+        self._clock, self._stats, self._watcher = clock, stats, watcher
+        # Workers outlive a keeper, and must not take its segments for the next one's.
+        self._segment_ids = itertools.count(secrets.randbits(62))
+
+    @property
+    def capacity(self) -> int:
+        return max(self.limit, self.buffer)
+
+    @property
+    def has_work(self) -> bool:
+        """For `advance`."""
+        return self.is_shrinking or bool(self._slices)
+
+    def pool_for(self, layout: SlotLayout) -> NamespacePool:
+        if layout.namespace not in self.pools:
+            self.pools[layout.namespace] = NamespacePool(layout)
+        return self.pools[layout.namespace]
+
+    def add(self, pool: NamespacePool, prompts: Iterable[Mapping[bytes, bytes]]) -> None:
+        """A copy for each new key of each prompt, with its salt. See `make_room` first."""
+        fresh: list[CachedBlock] = []
+        proven: list[CachedBlock] = []
+        for salts in prompts:
+            blocks = [pool.place(k, salt) for k, salt in salts.items() if k not in pool.blocks]
+            seen = pool.history.seen(ids_of(block.key for block in blocks))
+            proven += blocks[:seen]
+            fresh += blocks[seen:]
+        size, now = (len(fresh) + len(proven)) * pool.block_bytes, self._clock()
+        self._ranking.clock += size
+        self._ranking.put(fresh, proven=False, now=now)
+        self._ranking.put(proven, proven=True, now=now)
+        self.held += size
+
+    def touch(self, blocks: list[CachedBlock]) -> None:
+        self._ranking.refresh(blocks, self._clock())
+
+    def renew_grace(self, blocks: list[CachedBlock]) -> None:
+        """A shard of each has landed. If that took long, the others still get their time."""
+        renew_before = self._clock() - SHARD_GRACE_SECONDS / 8
+        self.touch([c for c in blocks if c.cohort is not None and c.cohort.used_at < renew_before])
+
+    def request_ended(self, pool: NamespacePool, keys: Sequence[bytes], reused: int) -> None:
+        """Call once for each request, with all of its keys."""
+        blocks, ids = self.limit // pool.block_bytes, ids_of(keys)
+        if not blocks:
+            return
+        if not blocks / 2 <= pool.history.blocks <= blocks * 2:
+            pool.history = History(blocks)
+        seen, now = max(pool.history.seen(ids), reused), self._clock()
+        pool.history.note(ids)
+        self._tuner.observe(ids, seen, pool.block_bytes, self.limit)
+        self._ranking.put(pool.held(keys[seen:]), proven=False, now=now)
+        self._ranking.put(pool.held(keys[:seen]), proven=True, now=now)
+
+    def restored(self, blocks: list[CachedBlock], shards: int) -> None:
+        """They have been read from a store, where only what may go to any tier is."""
+        for block in blocks:
+            block.landed(shards)
+            block.vouch(Reach.ANY)
+        self._stats.journal.note(blocks[0].pool.layout.namespace, (block.key for block in blocks))
+
+    def drop_unfilled(self, blocks: Iterable[CachedBlock]) -> None:
+        """So that their keys can be stored afresh. A slot stays leased while a read may land."""
+        self._drop([block for block in blocks if block.missing and not block.dropped])
+
+    def lease(self, blocks: Iterable[CachedBlock]) -> None:
+        for block in blocks:
+            block.lease()
+
+    def release(self, blocks: Iterable[CachedBlock]) -> None:
+        self.releases += 1
+        for block in blocks:
+            if block.release():
+                continue
+            if block.dropped:
+                block.pool.vacate(block)
+            elif block.missing == block.pool.all_shards:
+                self._drop([block])
+
+    def evict(self, blocks: Iterable[CachedBlock], cause: str) -> None:
+        if victims := list(blocks):
+            self._drop(victims)
+            self._stats.evictions["ram"][cause] += len(victims)
+
+    def _drop(self, blocks: list[CachedBlock]) -> None:
+        self._ranking.remove(blocks)
+        for pool, own in itertools.groupby(blocks, attrgetter("pool")):
+            keys = []
+            for block in own:
+                keys.append(block.key)
+                del pool.blocks[block.key]
+                if not block.leases:
+                    pool.vacate(block)
+            self.held -= len(keys) * pool.block_bytes
+            self._stats.journal.note(pool.layout.namespace, keys)
+
+    def _evictable(self, cause: str) -> Iterator[tuple[int, CachedBlock]]:
+        """Each with how many were passed over so far. Under pressure, plainly the oldest first."""
+        settled, passed = self._clock() - SHARD_GRACE_SECONDS, 0
+        for block in self._ranking.lowest_first(self._tuner.bonus * self.limit * (cause == "full")):
+            assert block.cohort is not None
+            if not block.leases and (not block.missing or block.cohort.used_at < settled):
+                yield passed, block
+            else:
+                passed += 1
+
+    def _evict_lowest(self, size: int, cause: str, most: int = SLICE) -> int:
+        """Returns how many went."""
+        victims: list[CachedBlock] = []
+        for passed, block in self._evictable(cause):
+            if len(victims) == most or (size <= 0 and len(victims) >= passed // PASSES_PER_VICTIM):
+                break
+            victims.append(block)
+            size -= block.pool.block_bytes
+        if self.limit:
+            self.evict(victims, cause)
+        else:  # They were only passing through the buffer.
+            self._drop(victims)
+        return len(victims)
+
+    def expire(self, ttl: float) -> bool:
+        """A slice of it. Returns whether more is due."""
+        stale = list(itertools.islice(self._ranking.unused_since(self._clock() - ttl), SLICE))
+        self.evict(stale, "expired")
+        return len(stale) == SLICE
+
+    def erase(self, erasure: Erasure) -> None:
+        def slices() -> Iterator[None]:
+            left = SLICE
+            for owners in [x for pool in self.pools.values() for x in pool.owners.values()]:
+                for start in range(0, len(owners), SLICE):
+                    if left <= 0:
+                        left = SLICE
+                        yield
+                    self._erase_among(some := owners[start : start + SLICE], erasure)
+                    left -= len(some)
+            self._erasing.remove(erasure)
+            erasure.problems = []
+
+        self._erasing.append(erasure)
+        self._slices.add(slices())
+
+    def _erase_among(self, blocks: Sequence[CachedBlock | None], erasure: Erasure) -> None:
+        gone = [x for x in blocks if x and not x.dropped and erasure.matches(x.pool.layout, x.salt)]
+        erasure.erased_bytes += sum(block.pool.block_bytes for block in gone)
+        self.evict(gone, erasure.cause)
+
+    def make_room(self, pool: NamespacePool, slots: int) -> bool:
+        """Whether the pool now has that many free slots. If not, retry when `releases` rises."""
+        pool.wanted_at, left = self._clock(), SLICE + slots
+        while (lacking := slots - pool.free_slots) > 0:
+            if self.grow(pool):
+                continue
+            if left <= 0:  # Another pool is slow to give a segment up.
+                self.is_shrinking = True
+                return False
+            cost = self._shed_segment(left, keep=pool) or self._evict_lowest(
+                lacking * pool.block_bytes, "full", left
+            )
+            if not cost:
+                return False
+            left -= cost + SEGMENT_COST // 8
+        return True
+
+    def segment_slots(self, pool: NamespacePool) -> int:
+        sizes = pool.layout.slot_bytes
+        return max(segment_bytes(self.capacity, len(sizes)) // max(sizes), 1)
+
+    def grow(self, pool: NamespacePool) -> bool:
+        room = max(self.limit - self.unreturned, self.buffer) - self.mapped
+        slots = min(self.segment_slots(pool), room // pool.block_bytes)
+        if slots <= 0:
+            return False
+        # Two for each shard, and the clients need some: see `Segment`.
+        descriptors = sum(2 * len(h.owners) * len(h.layout.slot_bytes) for h in self.pools.values())
+        if descriptors > resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4:
+            return False
+        try:
+            sizes = pool.layout.slot_bytes
+            segment = Segment(next(self._segment_ids), slots, sizes, pool.nodes)
+        except OSError as error:
+            logger.warning("Can't add to the RAM tier: %s", error)
+            return False
+        pool.add_segment(segment)
+        self.mapped += segment.size
+        self._watcher.segment_added(pool, segment)
+        return True
+
+    def _empty_segment(self, pool: NamespacePool, segment: Segment, left: int) -> int:
+        """Moves some copies out, and removes it after the last. Returns the slice's cost."""
+        each = 1 + pool.block_bytes // MOVED_BYTES_A_BLOCK
+        blocks = pool.blocks_in(segment, max(left // each, 1))
+        for erasure in self._erasing:  # Or they could move to where it has already been.
+            self._erase_among(blocks, erasure)
+        pool.move_out(segment, [block for block in blocks if not block.dropped])
+        if len(segment.free) == segment.slots:
+            pool.remove_segment(segment)
+            self.mapped -= segment.size
+            segment.closed = True
+            self._watcher.segment_removed(pool, segment)
+        return SEGMENT_COST + each * len(blocks)
+
+    def _shed_segment(self, left: int, keep: NamespacePool | None = None) -> int:
+        for pool in self.pools.values():
+            if pool is not keep and (segment := pool.spare_segment()):
+                return self._empty_segment(pool, segment, left)
+        return 0
+
+    def shed_spare(self, pool: NamespacePool, keep_slots: int) -> bool:
+        """A slice of it. Returns whether more is due."""
+        left = SLICE
+        while (segment := pool.spare_segment()) and pool.free_slots - segment.slots >= keep_slots:
+            if left <= 0:
+                return True
+            left -= self._empty_segment(pool, segment, left)
+        return False
+
+    def trim(self, cause: str) -> None:
+        if self.held > self.limit:
+            self.is_shrinking |= self._evict_lowest(self.held - self.limit, cause) == SLICE
+
+    def advance(self, cause: str) -> None:
+        """A slice of erasing, and one of evicting and closing segments to keep the budget."""
+        self._slices.run()
+        self.releases += self.is_shrinking
+        self.is_shrinking, left = False, SLICE
+        self.trim(cause)
+        while self.mapped > self.capacity and left > 0:
+            if cost := self._shed_segment(left):
+                left -= cost
+            elif self.is_shrinking or self.mapped - self.held > self._largest_segments():
+                return  # There is room enough, or soon will be, but no segment is free of leases.
+            elif cost := self._evict_lowest(4 * MIB, cause):
+                left -= cost + SEGMENT_COST // 8
+            else:
+                return
+        self.is_shrinking |= left <= 0
+
+    def _largest_segments(self) -> int:
+        return sum(max((s.size for s in h.owners), default=0) for h in self.pools.values())

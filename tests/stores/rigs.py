@@ -1,0 +1,112 @@
+"""What the contract's tests need of each kind of store. Add a rig here for a new one."""
+
+import contextlib
+import errno
+import threading
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
+
+from pendra_vllm.ipc.home import Home
+from pendra_vllm.keeper.drives import HomeDrives
+from pendra_vllm.rules.settings import resolve
+from pendra_vllm.tiers.context import Context, TierStats
+from pendra_vllm.tiers.disk.folder import Folder
+from pendra_vllm.tiers.disk.store import DiskStore
+
+
+class Rig:
+    """The keeper's loop, with real threads and a clock that a test can move on."""
+
+    def __init__(self):
+        self.ahead = 0
+        self.stats, self._ended, self._threads = TierStats(), deque(), ThreadPoolExecutor(8)
+        self.context = Context(self.now, lambda: time.time() + self.ahead, self, self.stats)
+
+    def now(self):
+        return time.monotonic() + self.ahead
+
+    def run(self, lane, work, then):
+        def job():
+            try:
+                self._ended.append((then, work()))
+            except OSError as error:
+                self._ended.append((then, error))
+
+        self._threads.submit(job)
+
+    def until(self, check, speed=0):
+        """Turns the loop. `speed` is the seconds that each turn skips."""
+        deadline = time.monotonic() + 20
+        while not (result := check()):
+            assert time.monotonic() < deadline, "it never came about"
+            while self._ended:
+                then, outcome = self._ended.popleft()
+                then(outcome)
+            self.govern()
+            self.store.advance()
+            self.ahead += speed
+            time.sleep(0.001)
+        return result
+
+    def close(self):
+        self._threads.shutdown()
+
+
+class DiskRig(Rig):
+    def __init__(self, folder, cap="1GB", writes="unlimited"):
+        super().__init__()
+        self._home, self._settings = (
+            Home(folder),
+            resolve({}, dict(disk_cap=cap, disk_writes=writes)),
+        )
+        self._home.create()
+        drives = HomeDrives(self._home, will_write=True)
+        self.store = DiskStore(self.context, drives, drives.used_folders())
+        self.until(lambda: self.store.limit and self.store.status().is_indexed)
+
+    def govern(self):
+        self.store.folders.govern(self._settings, self._home.cache_dir(self._settings), True, True)
+        self.store.folders.size(0)
+
+    def at_rest(self):
+        """Every byte that the store holds."""
+        found = b""
+        for path in self._home.path.rglob("*.kv"):
+            with contextlib.suppress(FileNotFoundError):
+                found += path.read_bytes()
+        return found
+
+    def flip_a_byte(self):
+        (path,) = self._home.path.rglob("*.kv")
+        content = path.read_bytes()
+        path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+    def failing(self):
+        def fail(*_):
+            raise OSError(errno.EIO, "Input/output error")
+
+        return patch.multiple(Folder, read=fail, write=fail, delete=fail)
+
+    @contextlib.contextmanager
+    def hanging(self):
+        def held(call):
+            return lambda *args: gate.wait() and call(*args)
+
+        gate = threading.Event()
+        with patch.multiple(
+            Folder, **{n: held(getattr(Folder, n)) for n in ("read", "write", "delete")}
+        ):
+            try:
+                yield
+            finally:
+                gate.set()
+
+    def close(self):
+        super().close()
+        for index in self.store.folders.indexes:
+            index.folder.close()
+
+
+RIGS = [DiskRig]

@@ -1,0 +1,208 @@
+"""What every store below RAM must do. It is driven only through `tiers/base.py`."""
+
+import mmap
+
+import pytest
+
+from pendra_vllm.rules.keys import SlotLayout
+from pendra_vllm.tiers.base import Erasure, Extent, Outcome
+
+from ..support.borrower import keys_of
+from .rigs import RIGS
+
+SLOT = 8192
+LAYOUT = SlotLayout("namespace", "weights", "model", (SLOT, SLOT))
+DEADLINE = 60  # No call may take longer to end.
+
+
+def content(key, shard):
+    return (key + bytes([shard]) * 8) * (SLOT // 32)
+
+
+class Blocks:
+    """A `Transfer` and a `Write`, which checks the order of the store's calls."""
+
+    def __init__(self, keys, salt=b"", position=0, reused=False, shards=(0, 1), filled=True):
+        self.keys, self.salt, self.position, self.reused = tuple(keys), salt, position, reused
+        self.outcome, self.is_released = None, False
+        self._slots = {shard: [memoryview(mmap.mmap(-1, SLOT)) for _ in keys] for shard in shards}
+        for shard, slots in self._slots.items() if filled else ():
+            for key, slot in zip(keys, slots, strict=True):
+                slot[:] = content(key, shard)
+
+    def extent(self):
+        return Extent(LAYOUT, self.salt, self.keys)
+
+    def slots(self):
+        return self._slots
+
+    def end(self, outcome):
+        assert self.outcome is None
+        self.outcome = outcome
+
+    def release(self):
+        assert self.outcome and not self.is_released
+        self.is_released = True
+
+    def is_right(self):
+        wanted = {shard: [content(key, shard) for key in self.keys] for shard in self._slots}
+        return self._slots == wanted
+
+
+@pytest.fixture(params=RIGS, ids=lambda kind: kind.__name__)
+def start(request, tmp_path):
+    """Each call restarts it, on the same contents."""
+    rigs = []
+
+    def start(**limits):
+        while rigs:
+            rigs.pop().close()
+        rigs.append(request.param(tmp_path, **limits))
+        return rigs[0]
+
+    yield start
+    rigs.pop().close()
+
+
+def begin_write(rig, name, count=4, **options):
+    write = Blocks(keys_of(name, count), **options)
+    write.taken, write.cause = rig.until(lambda: rig.store.write(write, urgent=True))
+    return write
+
+
+def write(rig, name, count=4, **options):
+    write = begin_write(rig, name, count, **options)
+    rig.until(lambda: write.is_released or not write.taken)
+    return write
+
+
+def held(rig, name, count=4, **options):
+    return sum(map(bool, rig.store.contains(LAYOUT.namespace, keys_of(name, count), **options)))
+
+
+def begin_read(rig, keys, **options):
+    (extent, *_) = rig.store.contains(LAYOUT.namespace, keys)
+    rig.store.read(
+        extent, extent.keys.index(keys[0]), read := Blocks(keys, filled=False, **options)
+    )
+    return read
+
+
+def read(rig, keys, **options):
+    read = begin_read(rig, keys, **options)
+    rig.until(lambda: read.is_released)
+    return read
+
+
+def erase(rig, salt=None, speed=0):
+    rig.store.erase(erasure := Erasure(lambda _, own: salt in (None, own), "cleared", True))
+    rig.until(lambda: erasure.problems is not None, speed)
+    return erasure
+
+
+def test_what_is_written_is_found_and_read_back_also_after_a_restart(start):
+    rig, keys = start(), keys_of("a", 4)
+    assert (held(rig, "a"), write(rig, "a", salt=b"salt").outcome) == (0, Outcome.DONE)
+    for restarts in (False, True):
+        rig = start() if restarts else rig
+        found = rig.store.contains(LAYOUT.namespace, [*keys, b"absent"])
+        assert [extent and extent.salt for extent in found] == [b"salt"] * 4 + [None]
+        assert not any(rig.store.contains("another namespace", keys))
+        listed = [key for part in range(256) for key in rig.store.keys(LAYOUT.namespace, part)]
+        assert sorted(listed) == sorted(keys)
+        for part in (read(rig, keys), read(rig, keys[1:3], shards=[1])):
+            assert (part.outcome, part.is_right()) == (Outcome.DONE, True)
+        assert rig.store.read_rate and rig.store.status().held_bytes >= 8 * SLOT
+
+
+def test_a_read_that_is_called_off_is_missing_and_costs_nothing(start):
+    write(rig := start(), "a")
+    assert (read(rig, keys_of("a", 4), shards=[]).outcome, held(rig, "a")) == (Outcome.MISSING, 4)
+
+
+def test_a_corrupt_copy_is_told_and_deleted(start):
+    write(rig := start(), "a")
+    rig.flip_a_byte()
+    assert (read(rig, keys_of("a", 4)).outcome, held(rig, "a")) == (Outcome.CORRUPT, 0)
+    rig.until(lambda: not rig.at_rest())
+
+
+def test_a_failure_is_unavailable_and_deletes_nothing(start):
+    write(rig := start(), "a")
+    with rig.failing():
+        assert {read(rig, keys_of("a", 4)).outcome, write(rig, "b").outcome} == {
+            Outcome.UNAVAILABLE
+        }
+        assert (held(rig, "a"), held(rig, "b"), bool(rig.store.status().problem)) == (4, 0, True)
+    rig.ahead += DEADLINE
+    assert read(rig, keys_of("a", 4)).is_right() and write(rig, "b").outcome is Outcome.DONE
+    assert rig.store.status().problem is None
+
+
+def test_a_hang_ends_each_call_by_its_deadline_but_keeps_the_slots(start):
+    write(rig := start(), "a")
+    with rig.hanging():
+        began, calls = rig.now(), [begin_read(rig, keys_of("a", 4)), begin_write(rig, "b")]
+        rig.until(lambda: all(call.outcome for call in calls), speed=1)
+        assert rig.now() - began < DEADLINE and rig.store.status().problem
+        assert {(call.outcome, call.is_released) for call in calls} == {
+            (Outcome.UNAVAILABLE, False)
+        }
+        assert (held(rig, "a"), held(rig, "a", readable=True)) == (4, 0)
+    rig.until(lambda: all(call.is_released for call in calls))
+    assert held(rig, "a", readable=True) == 4
+
+
+def test_an_erasure_takes_what_matches_at_once_and_for_good(start):
+    write(rig := start(), "a", salt=b"acme"), write(rig, "b")
+    with rig.hanging():
+        in_flight = begin_write(rig, "c", salt=b"acme")
+        rig.store.erase(erasure := Erasure(lambda _, salt: salt == b"acme", "cleared", True))
+        assert (held(rig, "a"), erasure.problems) == (0, None)
+    rig.until(lambda: erasure.problems is not None)
+    assert (erasure.problems, in_flight.is_released) == ([], True)
+    assert erasure.erased_bytes >= 8 * SLOT and erasure.places
+    assert [keys_of(name, 1)[0] in rig.at_rest() for name in "abc"] == [False, True, False]
+    rig = start()
+    assert [held(rig, name) for name in "abc"] == [0, 4, 0]
+
+
+@pytest.mark.parametrize("fault", ["failing", "hanging"])
+def test_an_erasure_that_cannot_show_that_nothing_is_left_fails(start, fault):
+    write(rig := start(), "a")
+    with getattr(rig, fault)():
+        began = rig.now()
+        assert erase(rig, speed=0.2).problems and rig.now() - began < DEADLINE
+    rig.until(lambda: not rig.at_rest(), speed=0.1)
+    assert erase(rig).problems == []
+
+
+def test_it_keeps_to_its_cap_and_what_is_touched_goes_last(start):
+    rig = start(cap="1MiB")
+    for number in range(40):
+        assert write(rig, number).outcome is Outcome.DONE
+        rig.store.touch(LAYOUT.namespace, keys_of(0, 4))
+        assert len(rig.at_rest()) <= rig.store.limit == 2**20
+    assert [held(rig, number) for number in (0, 1, 39)] == [4, 0, 4]
+    long = write(rig, "long", 100)
+    assert (long.cause, held(rig, "long", 100)) == ("too_long", long.taken) and long.taken
+
+
+def test_it_keeps_to_its_write_budget_and_the_last_of_it_is_for_reused_prefixes(start):
+    rig = start(writes="2MiB")
+    assert [write(rig, number).cause for number in range(40)][-1] == "write_budget"
+    assert (write(rig, "new").taken, write(rig, "reused", reused=True).taken) == (0, 4)
+    assert rig.stats.disk_written_bytes <= 2**21
+
+
+def test_a_copy_expires_unless_it_is_read_and_a_discarded_one_goes(start):
+    rig = start()
+    for name in "abc":
+        write(rig, name)
+    rig.store.discard(LAYOUT.namespace, keys_of("c", 1))
+    rig.ahead += 100
+    read(rig, keys_of("a", 4))
+    rig.store.touch(LAYOUT.namespace, keys_of("b", 4))
+    (expired,), more = rig.store.expire(50)
+    assert (list(expired.keys), more) == (keys_of("b", 4), False)
+    assert [held(rig, name) for name in "abc"] == [4, 0, 0]
