@@ -1,4 +1,4 @@
-"""Builds a rank's marks, and its ways in and out of the pool, on the model's thread at the start."""
+"""Builds a rank's marks, and its ways in and out of the pool, in the model's thread at start."""
 
 from .device import Device
 from .inbound import Inbound

@@ -13,6 +13,7 @@ import zmq
 from ..support.host import eventually
 from ..support.models import model
 from ..support.server import Server, prompt
+from ..support.updates import reload, updated_weights
 
 PRIVATE = {"kv_transfer_params": {"pendra_private": True}}
 
@@ -156,7 +157,7 @@ def test_events_follow_both_tiers_while_the_engine_is_idle(server, subscriber):
     host.run("config", "unset", "mode")
 
 
-def test_saved_copies_are_announced_again_after_a_restart(server, subscriber):
+def test_saved_copies_are_announced_again_after_a_restart(server, subscriber, tmp_path):
     host, tokens = server.host, prompt("restart")
     server.complete(tokens)
     subscriber.hears(ram=32, disk=32)
@@ -178,8 +179,8 @@ def test_saved_copies_are_announced_again_after_a_restart(server, subscriber):
                 subscriber.listen() or list(map(subscriber.tokens, ("CPU", "STORAGE"))) == wanted
             )
         )
-        again.post("/sleep", params={"level": 2})  # Which discards the weights.
-        again.post("/wake_up")
+        reload(again, updated_weights(tmp_path))
+        again.reset_pool()
         subscriber.hears(ram=0, disk=0)
         again.complete(tokens[:100])
         subscriber.hears(ram=3, disk=0)

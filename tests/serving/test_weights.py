@@ -8,28 +8,10 @@ import pytest
 
 from ..support.models import ROOT, model
 from ..support.server import RIG_ENV, Server, prompt
+from ..support.updates import reload, updated_weights
 
 
-@pytest.fixture
-def updated(tmp_path):
-    from safetensors.torch import load_file, save_file
-
-    (folder := tmp_path / "updated").mkdir()
-    for path in model("llama").glob("*.json"):
-        (folder / path.name).write_bytes(path.read_bytes())
-    weights = load_file(model("llama") / "model.safetensors")
-    changed = {k: v.flip(0).contiguous() if "v_proj" in k else v for k, v in weights.items()}
-    save_file(changed, folder / "model.safetensors")
-    return folder
-
-
-def reload(server, folder):
-    server.post(
-        "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-    )
-
-
-def test_a_replica_that_updates_its_weights_shares_nothing_and_erases_nothing(host, updated):
+def test_a_replica_that_updates_its_weights_shares_nothing_and_erases_nothing(host, tmp_path):
     tokens = prompt("update")
     server, sibling = Server(host, model("llama")), Server(host, model("llama"))
     old = server.complete(tokens)
@@ -41,7 +23,7 @@ def test_a_replica_that_updates_its_weights_shares_nothing_and_erases_nothing(ho
     host.settle()
     files = host.files()
 
-    reload(server, updated)  # The pool still holds the old weights' blocks.
+    reload(server, updated_weights(tmp_path))  # The pool still holds the old weights' blocks.
     new = server.complete(tokens)
     assert (new.reused, new.agrees_with(old)) == (0, False)
     server.post("/pause")

@@ -50,6 +50,7 @@ def watch_start(worker: Any) -> None:
         @wrap(LoRAModelManager, "activate_adapter")
         def activate(original: Any, self: Any, lora_id: int) -> Any:
             if is_new := original(self, lora_id):
+                require(self, "model modules lora_index_to_id")
                 note_adapter(self, lora_id)
             return is_new
 

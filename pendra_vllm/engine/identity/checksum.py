@@ -69,18 +69,30 @@ class Fingerprinter:
             serials = [self._serials.setdefault(each, next(self._next_serial)) for each in code]
             hooks = [*layer._forward_pre_hooks, *layer._forward_hooks]
             digest.update(repr([type(layer), floats, serials, hooks]).encode())
-        if manager := getattr(models[0], "lora_manager", None):
-            for id in sorted(filter(None, manager.lora_index_to_id)):
-                if (now := _adapter_sum(manager, id)) != manager.pendra_sums.get(id):
-                    digest.update(now)  # Swapping adapters changes nothing, but editing one does.
+            if noted := others.get("pendra_lora"):
+                digest.update(noted.edits())
         return hashlib.sha256(digest.digest() + summer.digest()).hexdigest()[:32]
 
 
+class _Adapters:
+    """What each adapter in a slot of vLLM's LoRA manager held as it was loaded."""
+
+    def __init__(self, manager: Any) -> None:
+        self.manager, self.sums = weakref.proxy(manager), dict[int, bytes]()
+
+    def edits(self) -> bytes:
+        """Swapping adapters is none."""
+        ids = sorted(filter(None, self.manager.lora_index_to_id))
+        sums = {id: _adapter_sum(self.manager, id) for id in ids}
+        return b"".join(now for id, now in sums.items() if now != self.sums.get(id))
+
+
 def note_adapter(manager: Any, id: int) -> None:
-    """Call once vLLM's LoRA manager has put an adapter into its slot."""
-    (sums := vars(manager).setdefault("pendra_sums", {})).pop(id, None)
+    """Call once the manager has put it into its slot."""
+    noted = vars(manager.model).setdefault("pendra_lora", _Adapters(manager))
+    noted.sums.pop(id, None)
     with Contained("measure an adapter"):
-        sums[id] = _adapter_sum(manager, id)
+        noted.sums[id] = _adapter_sum(manager, id)
 
 
 def _adapter_sum(manager: Any, id: int) -> bytes:

@@ -23,6 +23,8 @@ class Screened(Protocol):
 
     @property
     def reach(self) -> Reach: ...
+    @property
+    def is_public(self) -> bool: ...
 
 
 def id_of(block_hash: ExternalBlockHash) -> bytes:
@@ -47,8 +49,7 @@ class Screen:
 
     def passing(self, events: Iterable[KVCacheEvent]) -> Iterator[KVCacheEvent]:
         for state, counted in self._requests.items():
-            hashes = state.request.block_hashes
-            if len(counted) < len(hashes) and state.reach > Reach.PRIVATE:
+            if len(counted) < len(hashes := state.request.block_hashes) and state.is_public:
                 counted += (new := list(map(id_of, hashes[len(counted) :])))
                 self._public.update(new)
         for event in events:

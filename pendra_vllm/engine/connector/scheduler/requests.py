@@ -11,6 +11,7 @@ from vllm.v1.kv_offload.base import OffloadKey
 from vllm.v1.request import Request
 
 from ....ipc.connection import Answer
+from ....ipc.protocol import Found
 from ....rules.keys import salt_digest
 from ....rules.markers import carries_marker, salt_is_private
 from ....rules.privacy import Reach
@@ -51,6 +52,13 @@ class RequestState(RequestStats):
     @property
     def reach(self) -> Reach:
         return self._reach
+
+    @property
+    def is_public(self) -> bool:
+        """For KV events, which no keeper screens. So it must have confirmed the settings."""
+        answer = self.question.answer if self.question else None
+        found = self.found or (answer and answer.done() and answer.result())
+        return isinstance(found, Found) and min(self._reach, found.reach) > Reach.PRIVATE
 
     def restrict(self, reach: Reach) -> None:
         self._reach = min(self._reach, reach)
