@@ -37,7 +37,7 @@ from pendra_vllm.transfer.copier import Copier
 from pendra_vllm.transfer.cpu import CpuBatch, CpuRuntime
 from pendra_vllm.transfer.device import Device
 from pendra_vllm.transfer.mappings import Mappings
-from pendra_vllm.transfer.plan import Pool
+from pendra_vllm.transfer.plan import PoolPages
 from pendra_vllm.transfer.ring import Ring
 from tests.support.host import Host
 
@@ -69,7 +69,7 @@ class Worker:
 
     def __init__(self, home: Home, prompt: Prompt, to_pool: bool) -> None:
         device, pages = Device(CpuRuntime()), torch.from_numpy(prompt.pool).view(torch.int8)
-        copier = Copier(device, Pool([list(pages)]), Ring(device, BLOCK_BYTES))
+        copier = Copier(device, PoolPages([list(pages)]), Ring(device, BLOCK_BYTES))
         if not to_pool:  # With a GPU, that last hop costs the CPU nothing.
             copier.inbound.load = lambda *_: None
         self._mappings = Mappings(device, pins=False)
@@ -102,7 +102,7 @@ class Worker:
         batches.add(offer, [0] * len(keys), prompt.blocks[: len(keys)])
         self._stores.submit(batches.take(set(), hurry=True)[0], self._connection)
         measure.wait_until(self._stores.finished, "a store")
-        self._connection.notify(p.Used(keys, Reach.ANY, tag, reused=0, worked=True))
+        self._connection.notify(p.RequestEnded(keys, Reach.ANY, tag, reused=0, worked=True))
         measure.wait_until(lambda: not self.status().pending_writes, "the writes")
         status = self.status()
         skipped = f"the keeper skipped blocks: {status.skipped_stores}"

@@ -79,7 +79,7 @@ def store(connection: Connection, keys: list[bytes], private: bool = False) -> N
         p.Reserve([p.Span(keys, Reach.PRIVATE if private else Reach.ANY, 0, 0, b"")])
     )
     measure.require(isinstance(answer.result(), p.Granted), "a store was refused")
-    connection.notify(p.Used(keys, Reach.PRIVATE if private else Reach.ANY, 0, 0, True))
+    connection.notify(p.RequestEnded(keys, Reach.PRIVATE if private else Reach.ANY, 0, 0, True))
     connection.call(p.Release(lease, True), p.Done)
 
 

@@ -21,7 +21,7 @@ from pendra_vllm.transfer.copier import Copier
 from pendra_vllm.transfer.device import Device
 from pendra_vllm.transfer.mappings import Hold, Mappings
 from pendra_vllm.transfer.outbound import Move
-from pendra_vllm.transfer.plan import Pool, blocks_of
+from pendra_vllm.transfer.plan import PoolPages, blocks_of
 from pendra_vllm.transfer.ring import Ring
 from tests.support.strict_cuda import StrictCard
 from tests.support.torch_runtime import device_for
@@ -50,7 +50,7 @@ class Rig:
         self._pool = torch.zeros(shape, dtype=torch.uint8, device=place)
         self._blocks = np.random.default_rng(0).permutation(2 * count)[:count]
         self._plain = torch.zeros(self.size, dtype=torch.uint8, pin_memory=device.is_gpu)
-        self._copier = Copier(device, Pool([list(self._pool)]), Ring(device, BLOCK_BYTES))
+        self._copier = Copier(device, PoolPages([list(self._pool)]), Ring(device, BLOCK_BYTES))
         self._mappings = Mappings(device, self._copier.ring.is_pinned)
         self._slots = list(
             zip(*(divmod(slot, SEGMENT_SLOTS) for slot in range(count)), strict=True)

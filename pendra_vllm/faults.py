@@ -11,7 +11,10 @@ LOG_SECONDS = 60.0
 
 
 class Contained:
-    """A reusable `with` block that logs an exception, once a minute at most, and goes on."""
+    """Like `contextlib.suppress`, so what follows a `return` inside it is the path for errors.
+
+    It logs once a minute at most.
+    """
 
     def __init__(self, what: str, then: Callable[[Exception], None] = lambda _: None) -> None:
         self._what = what

@@ -119,8 +119,8 @@ class KeeperClient:
                 file.write_text(str(os.getpid()))
                 self._is_present = True
 
-    def _on_order(self, connection: Connection, order: p.Erase | p.Remember) -> None:
-        if isinstance(order, p.Remember):
+    def _on_order(self, connection: Connection, order: p.Erase | p.SettingsUpdate) -> None:
+        if isinstance(order, p.SettingsUpdate):
             self._hello.settings, self._reach = order.settings, order.reach
         else:
             self._on_erase(connection, order)

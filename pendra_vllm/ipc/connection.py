@@ -55,7 +55,7 @@ class Connection:
         self,
         home: Home,
         on_push: Callable[["Connection", p.Map | p.Unmap, int], None] | None = None,
-        on_order: Callable[["Connection", p.Erase | p.Remember], None] = lambda *_: None,
+        on_order: Callable[["Connection", p.Erase | p.SettingsUpdate], None] = lambda *_: None,
     ) -> None:
         """Both run in the reading thread. `on_push` owns the descriptor of a `Map`."""
         self._socket = home.connect(STALLED_SECONDS)
@@ -155,7 +155,7 @@ class Connection:
                     if isinstance(message, p.Map | p.Unmap) and self._on_push:
                         fd = fds.popleft() if isinstance(message, p.Map) else -1
                         self._on_push(self, message, fd)
-                    elif isinstance(message, p.Erase | p.Remember):
+                    elif isinstance(message, p.Erase | p.SettingsUpdate):
                         self._on_order(self, message)
                     elif answer := self._awaited.pop(id, None):
                         answer.set_result(message)

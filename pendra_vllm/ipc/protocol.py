@@ -144,7 +144,7 @@ class Release(Message):
     lost: list[Count] = []  # But for the blocks at these places in the lease.
 
 
-class Used(Message):
+class RequestEnded(Message):
     """A request has ended. It reused its first `reused` keys."""
 
     keys: Keys
@@ -267,7 +267,7 @@ class Erased(Message):
     result: Cleared
 
 
-class Remember(Message):
+class SettingsUpdate(Message):
     """Sent on greeting an engine, and at each change of the settings."""
 
     settings: dict[str, str]  # The file's, for the next keeper to have should it vanish.
@@ -276,8 +276,8 @@ class Remember(Message):
 
 class Found(Message):
     tiers: bytes  # A `Tier` for each key.
-    ram_asked: bool
-    disk_asked: bool
+    ram_usable: bool
+    disk_usable: bool
     reach: Reach  # What the settings leave of the request's.
     disk_rate: float | None  # Bytes a second, if it has been read lately.
     ram_blocks: int = 0  # How many the tier may hold.
@@ -342,9 +342,9 @@ class Alive(Message):
 
 
 _Joining = Hello | Attach | Report | Unmapped | Erased
-_Caching = Lookup | Reserve | Fetch | Release | Used | Invalidate | GetChanges
+_Caching = Lookup | Reserve | Fetch | Release | RequestEnded | Invalidate | GetChanges
 Request = _Joining | _Caching | Clear | MakeRoom | Reload | GetStatus | Stop
-Push = Map | Unmap | Alive | Erase | Remember
+Push = Map | Unmap | Alive | Erase | SettingsUpdate
 Reply = Welcome | Refused | Done | Cleared | Found | Changes | Granted | Status | Push
 DAMAGED = "a saved copy is damaged"
 

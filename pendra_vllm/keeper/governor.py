@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..ipc.protocol import Remember
+from ..ipc.protocol import SettingsUpdate
 from ..rules import budgets
 from ..rules.budgets import BufferBudget, Capacity, RamBudget
 from ..rules.keys import SlotLayout
@@ -95,7 +95,7 @@ class Governor:
         resolve(hello.variables, hello.settings)  # So that bad ones change nothing.
         self.file.recall(hello.settings)
         peer.policy = self._policy_for(hello.variables)
-        peer.send(0, Remember(dict(self.file.entries), peer.policy.reach), None)
+        peer.send(0, SettingsUpdate(dict(self.file.entries), peer.policy.reach), None)
         self._engines_due -= peer.is_scheduler
         if first and self.self_started:
             self.host_variables, self._configured = dict(hello.variables), True
@@ -126,7 +126,7 @@ class Governor:
         for peer in self._cache.engines:
             assert peer.hello is not None
             before, peer.policy = peer.policy.mode, self._policy_for(peer.hello.variables)
-            peer.send(0, Remember(dict(entries), peer.policy.reach), None)
+            peer.send(0, SettingsUpdate(dict(entries), peer.policy.reach), None)
             if peer.pool is not None:
                 changes.append((peer.pool.layout.weights, before, peer.policy.mode))
         logger.info("The settings have changed. The mode is %s.", self.default_policy.mode)

@@ -68,8 +68,8 @@ class Service:
                 peer.reply(id, p.Done())
             case p.Lookup():
                 cache.lookup(peer, id, _pool_of(peer), message)
-            case p.Used():
-                cache.used(peer, _pool_of(peer), message)
+            case p.RequestEnded():
+                cache.request_ended(peer, _pool_of(peer), message)
             case p.Report():
                 peer.report = message
                 self._reported.record(peer.engine_id, message)

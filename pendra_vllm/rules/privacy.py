@@ -8,11 +8,15 @@ from .settings import DEFINITIONS, MODES, Mode, resolve
 
 
 class Reach(IntEnum):
-    """How far a request's blocks may go. Of two, the lower holds."""
+    """How far blocks may go.
+
+    A request's reach only falls. A block's only rises: a public request with the very same tokens
+    makes it public, whoever computed it.
+    """
 
     NOWHERE = 0  # Erased, or its weights have changed: it neither loads nor stores.
-    PRIVATE = 1  # RAM, and no KV event tells of them.
-    RAM = 2
+    PRIVATE = 1  # RAM, and no KV event. Marked, or not known to be public.
+    RAM = 2  # Public, but the mode or its keys rule the disk out.
     ANY = 3  # Only such a request may save, read or refresh what is below RAM.
 
 

@@ -3,13 +3,13 @@
 from .device import Device
 from .inbound import Inbound
 from .outbound import Outbound
-from .plan import Pool
+from .plan import PoolPages
 from .ring import Ring
 from .streams import Channel, Marks
 
 
 class Copier:
-    def __init__(self, device: Device, pool: Pool, ring: Ring) -> None:
+    def __init__(self, device: Device, pool: PoolPages, ring: Ring) -> None:
         self.device, self.pool, self.ring, self.slot_bytes = device, pool, ring, ring.slot_bytes
         sizes = [size for group in pool.page_sizes for size in group]
         # An engine for pinned memory may read it from a kernel, so it is given no other.

@@ -7,7 +7,7 @@ import numpy as np
 
 from .device import Device
 from .mappings import Hold
-from .plan import Blocks, Pool
+from .plan import Blocks, PoolPages
 from .ring import Ring
 from .streams import Channel, Marks
 
@@ -17,7 +17,7 @@ _KERNEL_COUNTS = (16, 17)
 
 class Inbound:
     def __init__(
-        self, device: Device, pool: Pool, ring: Ring, marks: Marks, channels: Sequence[Channel]
+        self, device: Device, pool: PoolPages, ring: Ring, marks: Marks, channels: Sequence[Channel]
     ) -> None:
         self._device, self._pool, self._ring, self._marks = device, pool, ring, marks
         self._channels = channels

@@ -9,7 +9,7 @@ from enum import Enum
 import numpy as np
 
 from .device import Device
-from .plan import Pool
+from .plan import PoolPages
 from .ring import Ring
 from .runtime import Stream
 from .streams import Channel, Marks
@@ -37,7 +37,7 @@ class Move:
 
 class Outbound:
     def __init__(
-        self, device: Device, pool: Pool, ring: Ring, marks: Marks, channels: Sequence[Channel]
+        self, device: Device, pool: PoolPages, ring: Ring, marks: Marks, channels: Sequence[Channel]
     ) -> None:
         self._device, self._pool, self._ring, self._marks = device, pool, ring, marks
         self._flying: dict[Channel, list[Move]] = {channel: [] for channel in channels}

@@ -20,7 +20,7 @@ def blocks_of(ids: Sequence[int] | NDArray[np.integer], group_sizes: Sequence[in
     return np.stack([np.repeat(np.arange(len(group_sizes)), group_sizes), ids], 1, dtype=np.int64)
 
 
-class Pool:
+class PoolPages:
     def __init__(self, groups: Sequence[Sequence[torch.Tensor]]) -> None:
         """For each KV group, its pages: views of bytes, with a row for each block."""
         self.groups = groups

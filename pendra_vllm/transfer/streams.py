@@ -7,7 +7,7 @@ import numpy as np
 
 from ..faults import Contained
 from .device import Device
-from .plan import Blocks, Pool
+from .plan import Blocks, PoolPages
 from .runtime import Addresses, Engine, Stream
 
 MAX_PIECES = 16_384  # The driver has crashed on a batch of about 50,000.
@@ -52,7 +52,7 @@ class Marks:
 class Channel:
     """A stream with one batch in flight at most. One thread uses it at a time."""
 
-    def __init__(self, device: Device, engine: Engine, pool: Pool, to_host: bool) -> None:
+    def __init__(self, device: Device, engine: Engine, pool: PoolPages, to_host: bool) -> None:
         self.stream = engine.new_stream()
         self.is_busy = False
         fit = min(MAX_PIECES // pool.most_pages, MAX_BATCH_BYTES // int(pool.block_bytes.max()))

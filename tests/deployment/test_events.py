@@ -5,10 +5,13 @@ import json
 import threading
 import time
 from collections import Counter, deque
+from unittest.mock import Mock
 
 import msgspec
 import pytest
 import zmq
+
+from pendra_vllm.rules.privacy import Reach
 
 from ..support.host import eventually
 from ..support.models import model
@@ -118,6 +121,18 @@ def test_no_event_tells_of_a_private_request(server, subscriber):
     eventually(lambda: subscriber.listen() or not subscriber.tiers["GPU"], what="their removal")
     host.run("clear")
     subscriber.hears(ram=0, disk=0)
+
+
+def test_a_private_requests_session_is_not_told_with_blocks_that_a_public_one_shares():
+    from vllm.distributed.kv_events import BlockStored
+
+    from pendra_vllm.engine.telemetry.pool_events import PrivacyFilter
+
+    request = Mock(block_hashes=[bytes(32)], session_id="public", is_finished=lambda: False)
+    (events := PrivacyFilter()).admit(Mock(request=request, reach=Reach.ANY))
+    block = [0], None, [1], 1, None, None, None
+    stored = [BlockStored(*block, session_id=name) for name in ("private", "public")]
+    assert [event.session_id for event in events.apply(stored)] == [None, "public"]
 
 
 def test_events_follow_both_tiers_while_the_engine_is_idle(server, subscriber):

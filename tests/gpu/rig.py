@@ -13,7 +13,7 @@ import torch
 from pendra_vllm.transfer.copier import Copier
 from pendra_vllm.transfer.mappings import REGISTRATION_BYTES, Mappings
 from pendra_vllm.transfer.outbound import Move, Place
-from pendra_vllm.transfer.plan import Pool, blocks_of
+from pendra_vllm.transfer.plan import PoolPages, blocks_of
 from pendra_vllm.transfer.ring import Ring
 
 from ..support import torch_runtime
@@ -76,7 +76,7 @@ class Rig:
             self.device = torch_runtime.device_for(kind)
         self.device.runtime = self.runtime = Watched(self.device.runtime, allowed)
         self.copier = Copier(
-            self.device, Pool([list(self.pool)]), Ring(self.device, self.slot_bytes)
+            self.device, PoolPages([list(self.pool)]), Ring(self.device, self.slot_bytes)
         )
         stack.callback(self.copier.ring.close)
         self.mappings = Mappings(self.device, self.copier.ring.is_pinned)

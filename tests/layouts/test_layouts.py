@@ -183,13 +183,13 @@ def test_a_request_long_in_the_queue_keeps_its_turn_while_its_answer_is_renewed(
         engine.run(prompt("queued"))
         state = engine.track(prompt("queued"))
         lookups = engine.connector.side.session.manager.lookups
-        eventually(lambda: lookups.has_answer(state))
+        eventually(lambda: lookups.poll(state))
         state.asked_at -= 10
         state.waiting_since -= 10
         keeper = host.keeper()
         keeper.suspend()
         try:
-            assert lookups.has_answer(state)
+            assert lookups.poll(state)
             assert any(state.tiers.values())
         finally:
             keeper.resume()

@@ -198,7 +198,7 @@ SCHEDULERS_OWN = [
     *(
         f"connector.scheduler.{name}"
         for name in (
-            "requests.Requests.admit lookups.Lookups.ask lookups.Lookups.has_answer "
+            "requests.Requests.admit lookups.Lookups.ask lookups.Lookups.poll "
             "block_keys.BlockKeys.keys_before load_cost.LoadCostModel.load_began "
             "load_cost.LoadCostModel.step_ended batches.Batches.add batches.Batches.take"
         ).split()

@@ -75,7 +75,7 @@ class Worker:
             assert all(other is not memory for other in lent), "a leased segment was taken back"
             memory.close()
             self.to_acknowledge.append(message.segment)
-        elif isinstance(message, p.Remember):
+        elif isinstance(message, p.SettingsUpdate):
             self.settings = message.settings
         elif isinstance(message, p.Erase):
             self.orders.append(message)

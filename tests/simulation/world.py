@@ -230,7 +230,7 @@ class World:
         self.sent(worker, keys)
         reused = self.random.randint(0, len(keys))
         worker.call(
-            p.Used(
+            p.RequestEnded(
                 keys,
                 Reach.PRIVATE if private else Reach.ANY,
                 tag,

@@ -85,7 +85,7 @@ class Borrower:
 
     def use(self, keys, private=False, tag=0, reused=None, worked=False):
         self.connection.notify(
-            p.Used(
+            p.RequestEnded(
                 keys,
                 Reach.PRIVATE if private else Reach.ANY,
                 tag,

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pendra_vllm.transfer.plan import Pool, blocks_of
+from pendra_vllm.transfer.plan import PoolPages, blocks_of
 
 BLOCKS = 6
 pages = st.tuples(st.integers(1, 9), st.integers(0, 5))  # Its size, and the gap after it.
@@ -25,7 +25,7 @@ def test_each_page_of_each_block_gets_its_own_place_in_the_slot(groups, wanted):
             expected.append((page[id].data_ptr(), host, len(page[id])))
             host += len(page[id])
     columns = np.full((3, len(expected) + 1), -1)
-    assert Pool(views).plan(blocks, slots, *columns) == len(expected)
+    assert PoolPages(views).plan(blocks, slots, *columns) == len(expected)
     *pieces, past_the_end = map(tuple, columns.T.tolist())
     assert (sorted(pieces), past_the_end) == (sorted(expected), (-1, -1, -1))
 

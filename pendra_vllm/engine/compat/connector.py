@@ -81,7 +81,9 @@ class PendraConnector(Connector):
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        core.watch_pool(kv_cache_manager, self.side.session)
+        core.watch_pool(kv_cache_manager.block_pool, self.side.session.eraser)
+        if events := self.side.session.events:
+            core.filter_pool_events(kv_cache_manager, events)
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         require_overridden(_PoolDescriber, "_init_worker")

@@ -6,11 +6,14 @@ Its wraps run on the scheduler's thread.
 import weakref
 from typing import Any
 
+from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
 from ..connector.connector import Connector
 from ..connector.scheduler.engine_core import Core
+from ..connector.scheduler.erasure import PoolEraser
 from ..connector.scheduler.session import EngineSession
+from ..telemetry.events import Events
 from .wraps import require, wrap
 
 # vLLM makes these itself, some at each probe of its health. Any other call may change the weights.
@@ -112,9 +115,8 @@ def watch_core() -> None:
         return original(self, lora_id)
 
 
-def watch_pool(manager: KVCacheManager, session: EngineSession) -> None:
+def watch_pool(pool: BlockPool, eraser: PoolEraser) -> None:
     """The pool keeps only hashes, so the eraser notes whose each block is as it is cached."""
-    pool, eraser = manager.block_pool, session.eraser
 
     @wrap(pool, "cache_full_blocks")
     def cache_full(
@@ -139,9 +141,11 @@ def watch_pool(manager: KVCacheManager, session: EngineSession) -> None:
         eraser.moved(src_block.block_id, dst_block.block_id)
         return original(src_block, dst_block)
 
-    if events := session.events:
 
-        @wrap(manager, "take_events")
-        def take_events(original: Any) -> list[Any]:
-            events.from_pool(original())  # What may leave goes with ours, to keep their order.
-            return []
+def filter_pool_events(manager: KVCacheManager, events: Events) -> None:
+    """vLLM gets none. We drop the private ones, and publish the rest in order with our own."""
+
+    @wrap(manager, "take_events")
+    def take_events(original: Any) -> list[Any]:
+        events.from_pool(original())
+        return []

@@ -23,8 +23,8 @@ def _guard_http() -> None:
         original(args, app, *rest)
 
     @wrap(InputProcessor, "assign_request_id")
-    def stamp(original: Any, request: Any) -> None:
-        guard.stamp(request.sampling_params)
+    def attach_verdict(original: Any, request: Any) -> None:
+        guard.attach_verdict(request.sampling_params)
         original(request)
 
 
@@ -47,7 +47,7 @@ def _guard_offline_calls() -> None:
     def judge(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         given = [*args, *kwargs.values()]
         lost_its_prompt = any(isinstance(value, EngineCoreRequest) for value in given)
-        with guard.judged(lost_its_prompt or carries_marker(given), nested=True):
+        with guard.with_verdict(lost_its_prompt or carries_marker(given), nested=True):
             return original(self, *args, **kwargs)
 
     wrap(OfflineInferenceMixin, "_preprocess_cmpl")(keep_marker)
@@ -60,11 +60,11 @@ def _guard_offline_calls() -> None:
 
 def _guard_batch_lines() -> None:
     async def judge(original: Any, request_json: str, *rest: Any) -> Any:
-        with guard.judged(any(scan(request_json.encode()))):
+        with guard.with_verdict(any(scan(request_json.encode()))):
             return await original(request_json, *rest)
 
     async def audio_is_private(original: Any, serving_engine_func: Any, request: Any) -> Any:
-        with guard.judged(True) if "/audio/" in request.url else contextlib.nullcontext():
+        with guard.with_verdict(True) if "/audio/" in request.url else contextlib.nullcontext():
             return await original(serving_engine_func, request)
 
     # It is loaded by now if it is running, and under `python -m` it has another name.
@@ -104,7 +104,7 @@ def _keep_inputs_as_they_are() -> None:
         }
 
 
-def watch_front_end() -> None:
+def install_front_end_wraps() -> None:
     from vllm.config import ParallelConfig
 
     @wrap(ParallelConfig, "__post_init__")

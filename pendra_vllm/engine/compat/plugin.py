@@ -74,9 +74,9 @@ def _prepare_configs() -> None:
         arguments.check_version()
         arguments.prepare_engine(self, model := original(self))
         if asked_for(self.kv_transfer_config):  # Unless there is nothing to offload.
-            from .frontend import watch_front_end
+            from .frontend import install_front_end_wraps
 
-            watch_front_end()
+            install_front_end_wraps()  # The privacy guard too, before the HTTP app is built.
         return model
 
     @wrap(EngineArgs, "create_engine_config")

@@ -1,6 +1,8 @@
 """Dispatches vLLM's calls to the scheduler's side or the worker's, each on its own thread.
 
-vLLM's `OffloadingConnector` already passes most of the scheduler's calls on.
+vLLM's `OffloadingConnector` already passes most of the scheduler's calls on, and it builds the
+subclass in `compat/`. At the start, the workers' reports go to `identify`, and the scheduler
+attaches to the keeper. The workers then learn their namespace from `Step.assignments`.
 """
 
 from typing import Any
@@ -10,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import Offlo
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.core.block_pool import BlockPool
 
-from ..identity.namespace import Shard
+from ..identity.namespace import WorkerReport
 from .scheduler.side import SchedulerSide
 from .worker.side import WorkerSide
 
@@ -26,12 +28,14 @@ class Connector(OffloadingConnector):
         self.side.session.bind_pool(gpu_block_pool)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
-        self.side.session.start([shard for shard in metadata.values() if isinstance(shard, Shard)])
+        self.side.session.start(
+            [shard for shard in metadata.values() if isinstance(shard, WorkerReport)]
+        )
 
     def reset_cache(self) -> bool:
         return self.side.reset_and_erase()
 
-    def get_handshake_metadata(self) -> Shard:
+    def get_handshake_metadata(self) -> WorkerReport:
         return self.worker.start()
 
     def unregister_kv_caches(self) -> None:

@@ -1,7 +1,8 @@
 """Carries private markers from a front end to the engine, past the code that would drop them.
 
 It fails closed: the engine saves a request only if this guard has called it public. It runs on
-the API server's event loop, or in an offline caller's thread.
+the API server's event loop, or in an offline caller's thread. The verdict waits in a ContextVar
+until vLLM numbers the request, goes along in `extra_args`, and is read by `Requests.admit`.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ _opens_object = re.compile(rb"\s*+\{[^\0]").match
 
 
 @contextlib.contextmanager
-def judged(private: bool, nested: bool = False) -> Iterator[None]:
+def with_verdict(private: bool, nested: bool = False) -> Iterator[None]:
     """Around a call that may make requests. If `nested`, an outer call's verdict and start hold."""
     outer = (nested and _call.get()) or {VERDICT: "public", BEGAN: [host_id(), steady_time()]}
     token = _call.set(outer | ({VERDICT: "private"} if private else {}))
@@ -37,7 +38,7 @@ def judged(private: bool, nested: bool = False) -> Iterator[None]:
         _call.reset(token)
 
 
-def stamp(params: Any) -> None:
+def attach_verdict(params: Any) -> None:
     """Puts this call's verdict on a request's sampling parameters, in place of a client's."""
     if params is not None:
         extra = {k: v for k, v in (params.extra_args or {}).items() if k not in (VERDICT, BEGAN)}
@@ -136,7 +137,7 @@ class MarkerGuard:
                 await JSONResponse({"error": error | {"code": 400}}, 400)(scope, receive, send)
                 return
             receive = _replaying(request.body or b"", receive)
-        with judged(verdict == "private"):
+        with with_verdict(verdict == "private"):
             await self._app(scope, receive, send)
 
 

@@ -21,7 +21,7 @@ from .weights import LoadedWeights
 
 
 @dataclass
-class Shard(KVConnectorHandshakeMetadata):
+class WorkerReport(KVConnectorHandshakeMetadata):
     """A worker's report."""
 
     rank: int
@@ -80,18 +80,18 @@ def model_names(config: VllmConfig) -> str:
     return "\n".join(dict.fromkeys(names))[:2048]
 
 
-def describe_shard(
+def describe_worker(
     config: VllmConfig,
     caches: KVCacheConfig,
     page_sizes: list[list[int]],
     only_own_bytes: bool,
     weights: LoadedWeights,
-) -> Shard:
+) -> WorkerReport:
     parallel, home = config.parallel_config, Home.from_environ()
     slot_bytes = slot_size(max(map(sum, page_sizes)))
     inputs = shard_inputs(config, caches) | {"pages": page_sizes}
     keeper = keeper_name(home)
-    shard = Shard(parallel.rank, keeper, slot_bytes, inputs, only_own_bytes, is_unified())
+    shard = WorkerReport(parallel.rank, keeper, slot_bytes, inputs, only_own_bytes, is_unified())
     if not current_platform.is_cpu():
         index = torch.accelerator.current_device_index()
         gpu = torch.get_device_module().get_device_properties(index)
@@ -107,7 +107,7 @@ def describe_shard(
     return shard
 
 
-def footprint_of(shards: Sequence[Shard]) -> Footprint:
+def footprint_of(shards: Sequence[WorkerReport]) -> Footprint:
     files = list(dict.fromkeys(file for shard in shards for file in shard.files))
     return Footprint(
         {id: size for shard in shards for id, size in shard.devices.items()},
@@ -117,7 +117,7 @@ def footprint_of(shards: Sequence[Shard]) -> Footprint:
     )
 
 
-def _weights_digest(shards: Sequence[Shard], home: Home) -> str:
+def _weights_digest(shards: Sequence[WorkerReport], home: Home) -> str:
     for shard in shards:
         if shard.unidentified:
             raise OSError(shard.unidentified)
@@ -129,7 +129,7 @@ def _weights_digest(shards: Sequence[Shard], home: Home) -> str:
 def identify(
     config: VllmConfig,
     inputs: dict[str, Any],
-    shards: Sequence[Shard],
+    shards: Sequence[WorkerReport],
     replicated: bool,
     home: Home,
 ) -> Identity:

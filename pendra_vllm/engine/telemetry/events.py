@@ -14,7 +14,7 @@ from vllm.v1.core.kv_cache_utils import ExternalBlockHash
 
 from ...ipc import protocol as p
 from ...ipc.connection import Connection, KeeperError
-from .pool_events import ID_BYTES, Screen, Screened, id_of
+from .pool_events import ID_BYTES, Filtered, PrivacyFilter, id_of
 
 MEDIA = {int(p.Tier.RAM): kv.MEDIUM_CPU, int(p.Tier.DISK): kv.MEDIUM_STORAGE}
 MAX_DESCRIBED_TOKENS = 2**19
@@ -45,7 +45,7 @@ def _one_block(event: kv.BlockStored, at: int) -> kv.BlockStored:
 
 class Events:
     def __init__(self, publish: Callable[[kv.KVEventBatch], object]) -> None:
-        self._screen = Screen()
+        self._filter = PrivacyFilter()
         self._publish = publish
         self._lock = threading.Lock()  # The scheduler's events and ours leave in one order.
         self._held: dict[bytes, _Held] = {}  # By id and group.
@@ -58,10 +58,10 @@ class Events:
         if batch := list(events):
             self._publish(kv.KVEventBatch(time.time(), batch))  # type: ignore[arg-type]
 
-    def admit(self, state: Screened) -> None:
+    def admit(self, state: Filtered) -> None:
         if not self._has_served:  # A router that subscribed once we were up has heard nothing yet.
             self._has_served = self._repeats = self._afresh = True
-        self._screen.admit(state)
+        self._filter.admit(state)
 
     def forget_weights(self) -> None:
         """From now on, only copies that are made or used anew can hit."""
@@ -71,7 +71,7 @@ class Events:
 
     def from_pool(self, events: list[kv.KVCacheEvent]) -> None:
         """Call after each step, with events or not."""
-        if passing := list(self._screen.passing(events)):
+        if passing := list(self._filter.apply(events)):
             with self._lock:
                 self._send(found for event in passing for found in (event, *self._learn(event)))
 

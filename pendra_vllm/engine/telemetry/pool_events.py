@@ -18,13 +18,13 @@ from ...rules.privacy import Reach
 ID_BYTES = 8
 
 
-class Screened(Protocol):
+class Filtered(Protocol):
     request: Request
 
     @property
     def reach(self) -> Reach: ...
     @property
-    def is_public(self) -> bool: ...
+    def may_be_announced(self) -> bool: ...
 
 
 def id_of(block_hash: ExternalBlockHash) -> bytes:
@@ -32,24 +32,24 @@ def id_of(block_hash: ExternalBlockHash) -> bytes:
     return block_hash.to_bytes(ID_BYTES) if isinstance(block_hash, int) else block_hash[-ID_BYTES:]
 
 
-class Screen:
-    """It fails closed: a block is shown only if a public request has the very same tokens."""
+class PrivacyFilter:
+    """A `BlockStored` passes only if a public request has its tokens; a removal, unless hidden."""
 
     def __init__(self) -> None:
-        self._requests: dict[Screened, list[bytes]] = {}  # With the ids counted for each.
+        self._requests: dict[Filtered, list[bytes]] = {}  # With the ids counted for each.
         self._public: Counter[bytes] = Counter()
         self._hidden: Counter[bytes] = Counter()
 
-    def admit(self, state: Screened) -> None:
+    def admit(self, state: Filtered) -> None:
         self._requests[state], request = [], state.request
         if state.reach <= Reach.PRIVATE:  # Its hits are no new blocks, to be counted as hidden.
             request.kv_cache_report_mode = "incremental"
         elif self._hidden and not self._hidden.keys().isdisjoint(map(id_of, request.block_hashes)):
             request.kv_cache_report_mode = "full"  # So that the blocks it hits are shown now.
 
-    def passing(self, events: Iterable[KVCacheEvent]) -> Iterator[KVCacheEvent]:
+    def apply(self, events: Iterable[KVCacheEvent]) -> Iterator[KVCacheEvent]:
         for state, counted in self._requests.items():
-            if len(counted) < len(hashes := state.request.block_hashes) and state.is_public:
+            if len(counted) < len(hashes := state.request.block_hashes) and state.may_be_announced:
                 counted += (new := list(map(id_of, hashes[len(counted) :])))
                 self._public.update(new)
         for event in events:
@@ -65,8 +65,13 @@ class Screen:
                     self._hidden.update(ids)
                     continue
                 # Where a group leaves blocks out, the tokens may run past the last hash.
-                if len(event.token_ids) > len(ids) * event.block_size and not self._holds(event):
+                if len(event.token_ids) > len(ids) * event.block_size and not self._is_public(
+                    event
+                ):
                     event.token_ids = []
+                owners = (x.request for x, counted in self._requests.items() if ids[-1] in counted)
+                if event.session_id and all(x.session_id != event.session_id for x in owners):
+                    event.session_id = None  # A private request made the same blocks first.
                 for id in ids:
                     self._hidden.pop(id, None)
             yield event
@@ -74,7 +79,7 @@ class Screen:
             for id in self._requests.pop(state):
                 _count_down(self._public, id)
 
-    def _holds(self, event: BlockStored) -> bool:
+    def _is_public(self, event: BlockStored) -> bool:
         """Whether a public request has all of the event's tokens."""
         last, tokens = id_of(event.block_hashes[-1]), array("i", event.token_ids).tobytes()
         owners = (t.request for t, counted in self._requests.items() if last in counted)

@@ -1,4 +1,7 @@
-"""One engine's counts, for `/metrics` and the keeper's status. The scheduler's thread owns them."""
+"""One engine's counts, for `/metrics` and the keeper's status. The scheduler's thread owns them.
+
+The session's thread reads them, and sets the pool's sizes.
+"""
 
 import time
 from collections import Counter
@@ -16,10 +19,12 @@ TIERS = ("gpu", "ram", "disk")
 
 @dataclass(eq=False)
 class RequestStats:
+    """The part of a `RequestState` that is counted."""
+
     request: Request
     split: bool  # Between a prefill and a decode engine.
     found: Found | None = None
-    pool_tokens: int = 0
+    pool_hit_tokens: int = 0
     load_began: float = 0.0
     loaded: Counter[str] = field(default_factory=Counter)
     declined: bool = False
@@ -105,15 +110,17 @@ class EngineStats:
         request, found = state.request, state.found
         state.reused_tokens = reused_tokens
         if state.split and not state.loaded:  # The rest came from its prefill's engine.
-            reused_tokens = min(reused_tokens, state.pool_tokens)
-        tokens = {"gpu": min(state.pool_tokens, reused_tokens) if state.loaded else reused_tokens}
+            reused_tokens = min(reused_tokens, state.pool_hit_tokens)
+        tokens = {
+            "gpu": min(state.pool_hit_tokens, reused_tokens) if state.loaded else reused_tokens
+        }
         tokens["ram"] = min(state.loaded["ram"], reused_tokens - tokens["gpu"])
         tokens["disk"] = reused_tokens - tokens["gpu"] - tokens["ram"]
         asks = request.prefix_cache_hit_limit is None
         usable = {
             "gpu": pool_is_on and request.prefix_cache_hit_limit != 0,
-            "ram": asks and found is not None and found.ram_asked,
-            "disk": asks and found is not None and found.disk_asked,
+            "ram": asks and found is not None and found.ram_usable,
+            "disk": asks and found is not None and found.disk_usable,
         }
         left = request.num_prompt_tokens - 1
         for tier in TIERS:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from ...ipc.protocol import Found, Lookup, Tier, Used
+from ...ipc.protocol import Found, Lookup, RequestEnded, Tier
 from ...rules.privacy import Reach
 from ...tiers.base import Erasure, Store
 from ...tiers.context import Context
@@ -51,9 +51,13 @@ class Cache:
 
     def lookup(self, peer: Peer, id: int, pool: NamespacePool, request: Lookup) -> None:
         keys, namespace, reach = request.keys, pool.layout.namespace, peer.reach(request.reach)
-        uses_ram, uses_store, absent = self.uses_ram(peer), reach is Reach.ANY, [None] * len(keys)
-        blocks = pool.blocks.get_all(keys) if uses_ram or uses_store else absent
-        can_read = uses_store and self.ram.capacity >= pool.block_bytes
+        uses_ram, may_use_store, absent = (
+            self.uses_ram(peer),
+            reach is Reach.ANY,
+            [None] * len(keys),
+        )
+        blocks = pool.blocks.get_all(keys) if uses_ram or may_use_store else absent
+        can_read = may_use_store and self.ram.capacity >= pool.block_bytes
         extents = self.store.contains(namespace, keys, readable=True) if can_read else absent
         # With no RAM tier, a block in the buffer is on its way to or from the disk.
         none, saved, held = int(Tier.NONE), int(Tier.DISK), int(Tier.RAM if uses_ram else Tier.DISK)
@@ -61,21 +65,21 @@ class Cache:
             held if block is not None and not block.missing else saved if extent else none
             for extent, block in zip(extents, blocks, strict=True)
         ]
-        asked, fits = uses_store and self.store.limit > 0, self.ram.limit // pool.block_bytes
+        asked, fits = may_use_store and self.store.limit > 0, self.ram.limit // pool.block_bytes
         peer.reply(id, Found(bytes(tiers), uses_ram, asked, reach, self.store.read_rate, fits))
         if uses_ram:
             self.ram.touch(list(filter(None, blocks)))
-        if uses_store:
+        if may_use_store:
             self.store.touch(namespace, keys)
 
-    def used(self, peer: Peer, pool: NamespacePool, request: Used) -> None:
+    def request_ended(self, peer: Peer, pool: NamespacePool, request: RequestEnded) -> None:
         if peer.policy.mode == "off" or request.tag in self.leases.banned:
             return
         keys, namespace, reach = request.keys, pool.layout.namespace, peer.reach(request.reach)
         self.ram.request_ended(pool, keys, request.reused)
         widened = {block for block in pool.held(keys) if block.reach < reach}
         for each in widened:
-            each.vouch(reach)
+            each.widen_reach(reach)
         self.stats.journal.note(namespace, (block.key for block in widened))
         if reach is not Reach.ANY:
             return

@@ -32,8 +32,8 @@ class Followers:
     def changes(self, peer: Peer, pool: NamespacePool, afresh: bool) -> Changes:
         cache, namespace = self._cache, pool.layout.namespace
         store, journal = cache.store, cache.stats.journal
-        uses_ram, uses_store = cache.uses_ram(peer), peer.policy.reach is Reach.ANY
-        follower, view = self._followers.get(peer), (uses_ram, uses_store)
+        uses_ram, may_use_store = cache.uses_ram(peer), peer.policy.reach is Reach.ANY
+        follower, view = self._followers.get(peer), (uses_ram, may_use_store)
         if afresh or follower is None or follower.view != view or not journal.follows(peer):
             afresh = True
             follower = self._followers[peer] = _Follower(view, PARTS)
@@ -41,12 +41,12 @@ class Followers:
         while follower.unlisted and len(follower.changed) < KEYS_AT_ONCE:
             follower.unlisted -= 1
             held = pool.blocks.parts[follower.unlisted] if uses_ram else {}
-            saved_keys = store.keys(namespace, follower.unlisted) if uses_store else ()
+            saved_keys = store.keys(namespace, follower.unlisted) if may_use_store else ()
             follower.changed |= dict.fromkeys([*saved_keys, *held])
         keys, tiers = list(itertools.islice(follower.changed, KEYS_AT_ONCE)), bytearray()
         for key, saved in zip(keys, store.contains(namespace, keys), strict=True):
             del follower.changed[key]
             block = pool.blocks.get(key) if uses_ram else None
             in_ram = block is not None and not block.missing and block.reach > Reach.PRIVATE
-            tiers.append(Tier.RAM * in_ram | Tier.DISK * bool(uses_store and saved))
+            tiers.append(Tier.RAM * in_ram | Tier.DISK * bool(may_use_store and saved))
         return Changes(afresh, keys, bytes(tiers), bool(follower.changed or follower.unlisted))

@@ -30,7 +30,7 @@ Salts = dict[bytes, bytes]  # By key, in the order of one prompt.
 class Lease:
     peer: Peer
     id: int
-    is_store: bool
+    is_reserve: bool
     spans: list[Span]  # A load has one.
     pool: NamespacePool
     shard: int
@@ -44,7 +44,7 @@ class Lease:
     reading: set[Read] = field(default_factory=set)  # Of a load.
     failure: str | None = None
 
-    def uses_store(self, span: Span) -> bool:
+    def may_use_store(self, span: Span) -> bool:
         return self.peer.reach(span.reach) is Reach.ANY
 
     def blocks_by_span(self) -> Iterator[tuple[Span, list[CachedBlock]]]:
@@ -62,7 +62,7 @@ class Lease:
         return places
 
     def wants_read(self) -> bool:
-        return self.is_waiting and self.uses_store(self.spans[0])
+        return self.is_waiting and self.may_use_store(self.spans[0])
 
     def read_ended(self, read: Read, outcome: Outcome) -> None:
         self.reading.discard(read)
@@ -106,9 +106,9 @@ class Leases:
             raise ProtocolError(f"a lease names over {MAX_KEYS} keys")
         for span in spans:  # No later change of the settings widens it again.
             span.reach = peer.reach(span.reach)
-        now, is_store = self._clock(), isinstance(request, Reserve)
+        now, is_reserve = self._clock(), isinstance(request, Reserve)
         self.held[peer, id] = lease = Lease(
-            peer, id, is_store, spans, peer.pool, peer.shard, now, now + WAIT_SECONDS, self._wake
+            peer, id, is_reserve, spans, peer.pool, peer.shard, now, now + WAIT_SECONDS, self._wake
         )
         self.waiting[lease] = self._due[lease] = None
         if len(self.waiting) > MAX_WAITING:
@@ -126,7 +126,7 @@ class Leases:
         unfilled = {lease.filling.get(place) for place in (lost if filled else lease.filling)}
         if (count := len(unfilled - {None})) and lease.shard == 0:
             self._stats.skipped_stores["ram"]["late"] += count
-        if filled and lease.is_store:
+        if filled and lease.is_reserve:
             self._commit(lease, unfilled)
         self._end(lease)
 
@@ -144,8 +144,8 @@ class Leases:
 
     def storing_blocks(self) -> int:
         """Blocks that are bound for the disk, but still on their way into RAM."""
-        stores = (lease for lease in self.held.values() if lease.is_store)
-        return sum(len(s.keys) for lease in stores for s in lease.spans if lease.uses_store(s))
+        stores = (lease for lease in self.held.values() if lease.is_reserve)
+        return sum(len(s.keys) for lease in stores for s in lease.spans if lease.may_use_store(s))
 
     def _commit(self, lease: Lease, unfilled: set[CachedBlock | None]) -> None:
         bit = 1 << lease.shard
@@ -161,7 +161,7 @@ class Leases:
             reach = lease.peer.reach(span.reach)
             if reach > Reach.PRIVATE and span.tag not in self.banned:
                 for block in blocks:
-                    block.vouch(reach)
+                    block.widen_reach(reach)
                 if reach is Reach.ANY:
                     self._write_behind.offer(blocks, span.tag, span.position, reused=False)
         self._ram.touch([block for block in lease.blocks or () if not block.dropped])
@@ -175,7 +175,7 @@ class Leases:
             self._wake_all(self._awaiting_stores)
 
     def _count_skipped(self, lease: Lease, cause: str) -> None:
-        if lease.is_store and lease.shard == 0:
+        if lease.is_reserve and lease.shard == 0:
             self._stats.skipped_stores["ram"][cause] += sum(len(s.keys) for s in lease.spans)
 
     def _stop_waiting(self, lease: Lease) -> None:
@@ -208,7 +208,7 @@ class Leases:
         # A store lands only after its step, so room may be a long step away.
         mid_step = self.short_of_room and any(lease.filling for lease in self.held.values())
         for lease in list(self.waiting):
-            if mid_step and lease.is_store:
+            if mid_step and lease.is_reserve:
                 lease.deadline = min(now, lease.asked_at + STEP_SECONDS) + WAIT_SECONDS
             if lease.reading:  # The store keeps the deadline of a read.
                 lease.deadline = now + WAIT_SECONDS
@@ -216,7 +216,7 @@ class Leases:
                 self._refuse(lease, "it waited too long")
         for line in self._awaiting_room:
             line.clear()
-        self._due = dict.fromkeys(sorted(self.waiting, key=lambda lease: lease.is_store))
+        self._due = dict.fromkeys(sorted(self.waiting, key=lambda lease: lease.is_reserve))
 
     def advance(self) -> None:
         """Serves what can be served: loads before stores, and each in order of arrival."""
@@ -229,11 +229,11 @@ class Leases:
             due, self._due = self._due, {}
             for lease in due:
                 if not self._serve(lease, may_make_room=not self._is_behind_others(lease)):
-                    line = self._awaiting_room[lease.is_store]
+                    line = self._awaiting_room[lease.is_reserve]
                     line.setdefault(lease.spans[0].keys[0], []).append(lease)
 
     def _is_behind_others(self, lease: Lease) -> bool:
-        return self.short_of_room if lease.is_store else bool(self._awaiting_room[0])
+        return self.short_of_room if lease.is_reserve else bool(self._awaiting_room[0])
 
     def _move_lines_up(self) -> None:
         for line in self._awaiting_room:
@@ -250,7 +250,7 @@ class Leases:
             return True
         if lease.peer.policy.mode == "off":
             self._refuse(lease, "the cache is off", cause=None)
-        elif lease.is_store:
+        elif lease.is_reserve:
             self._serve_store(lease, may_make_room)
         else:
             self._serve_load(lease, may_make_room)
@@ -312,7 +312,7 @@ class Leases:
         fits = self._ram.limit // lease.pool.block_bytes
         kept = []
         for span in lease.spans:
-            passes_through = lease.uses_store(span) and self._store.limit
+            passes_through = lease.may_use_store(span) and self._store.limit
             room = None if passes_through else max(fits - span.position, 0)
             kept.append([] if span.tag in self.banned else span.keys[:room])
         return kept
@@ -325,7 +325,7 @@ class Leases:
             return
         (span,), pool, bit = lease.spans, lease.pool, 1 << lease.shard
         extents: dict[bytes, Extent] = {}
-        if lease.uses_store(span):
+        if lease.may_use_store(span):
             found = self._store.contains(pool.layout.namespace, span.keys, readable=True)
             extents = {key: x for key, x in zip(span.keys, found, strict=True) if x}
         held = lease.blocks or pool.blocks.get_all(span.keys)

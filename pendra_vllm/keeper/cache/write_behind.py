@@ -61,7 +61,7 @@ class WriteBehind:
         return len(self._pending)
 
     def offer(self, blocks: Sequence[CachedBlock], tag: int, position: int, reused: bool) -> None:
-        """Takes those that may be saved, are whole, and aren't in the store."""
+        """The only way to the store. It takes whole blocks of reach `ANY` that aren't there yet."""
         if not blocks or not (limit := self._store.limit):
             return
         pool = blocks[0].pool

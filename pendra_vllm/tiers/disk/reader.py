@@ -13,7 +13,7 @@ from .index import FolderIndex
 
 READ_SECONDS = 8.0  # For a read that has begun, or for one that queues while no other ends.
 QUEUE_SECONDS = 30.0  # For one that queues behind a drive that works.
-MAX_OVERDUE = 4  # As many as may hold every thread.
+MAX_OVERDUE = 4  # With so many, the whole folder is a miss.
 RATE_VALID_SECONDS = 30.0
 
 

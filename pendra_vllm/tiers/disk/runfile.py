@@ -1,4 +1,4 @@
-"""The disk format. A file holds one run: consecutive blocks of a prompt, with all local shards.
+"""The disk format. A file holds one run: some blocks of a prompt, in order, with all local shards.
 
 Its functions block, so they run in threads.
 

@@ -59,7 +59,7 @@ class CachedBlock(Ranked, eq=False, gc=False):
         self.segment.leases -= 1
         return self.leases
 
-    def vouch(self, reach: Reach) -> None:
+    def widen_reach(self, reach: Reach) -> None:
         self.reach = max(self.reach, reach)
 
     def set_lapsed(self, lapsed: bool) -> None:

@@ -107,7 +107,7 @@ class RamTier:
         """They have been read from a store, where only what may go to any tier is."""
         for block in blocks:
             block.landed(shards)
-            block.vouch(Reach.ANY)
+            block.widen_reach(Reach.ANY)
         self._stats.journal.note(blocks[0].pool.layout.namespace, (block.key for block in blocks))
 
     def drop_unfilled(self, blocks: Iterable[CachedBlock]) -> None:

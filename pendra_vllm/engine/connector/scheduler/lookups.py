@@ -61,27 +61,27 @@ class Lookups:
             answer = connection.request(p.Lookup(block_keys_of(keys), state.reach))[1]
             state.question = Question(keys, answer, whole)
 
-    def has_answer(self, state: RequestState) -> bool:
-        """Call before vLLM looks a request's keys up. If not, the request waits a step."""
+    def poll(self, state: RequestState) -> bool:
+        """Sends, waits a little, and reads. True once it has an answer, or has given up."""
         now = time.monotonic()
-        block = state.waiting_since is None
+        may_block = state.waiting_since is None
         state.waiting_since = state.waiting_since or now
         if state.awaited_store in self._storing and may_still_wait(state):
             return False
         # An answer that the request has already waited for is used however old: it is its turn.
-        stale = now - state.asked_at > FRESH_SECONDS and (block or not state.question)
+        stale = now - state.asked_at > FRESH_SECONDS and (may_block or not state.question)
         if state.awaited_store or stale:
             if state.found is not None and not may_still_wait(state):
                 self._send(state, whole=True)
             else:
                 self.ask(state)
-            block = True
+            may_block = True
         while (question := state.question) is not None:
-            if block and not question.answer.done():
+            if may_block and not question.answer.done():
                 self._block_on(question.answer, state)
             if question.answer.done():
                 self._read(state, question)
-                block = True
+                may_block = True
             elif state.found is not None:
                 break  # It goes by the older answer, or later requests would take its turn.
             elif self._connection_for(state) and now - state.asked_at < GIVE_UP_SECONDS:
@@ -106,12 +106,14 @@ class Lookups:
         state.restrict(found.reach)
         self.ram_blocks = found.ram_blocks
         storing = (key in self._storing for key in question.keys)
-        if not question.whole and (any(found.tiers) or state.pool_tokens or any(storing)):
+        if not question.whole and (any(found.tiers) or state.pool_hit_tokens or any(storing)):
             self.ask(state, whole=True)
             return
         tiers, tokens = found.tiers, state.request.num_tokens
-        past_pool = tiers[len(tiers) * state.pool_tokens // tokens :]
-        if self._load_cost.should_compute(past_pool, tokens - state.pool_tokens, found.disk_rate):
+        past_pool = tiers[len(tiers) * state.pool_hit_tokens // tokens :]
+        if self._load_cost.should_compute(
+            past_pool, tokens - state.pool_hit_tokens, found.disk_rate
+        ):
             self._stats.declined(state)
             tiers = tiers.replace(bytes([Tier.DISK]), bytes([Tier.NONE]))
         state.found, state.tiers = found, dict(zip(question.keys, tiers, strict=True))

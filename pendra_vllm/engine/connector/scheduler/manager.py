@@ -67,6 +67,7 @@ class PendraManager(base.OffloadingManager):
         )
 
     def start(self, layout: SlotLayout) -> None:
+        """In the session's thread, before there is a connection to use."""
         self.reset.namespace, self.load_cost.block_bytes = layout.namespace, layout.block_bytes
 
     def _give_up(self, error: Exception) -> None:
@@ -133,9 +134,9 @@ class PendraManager(base.OffloadingManager):
         if self._connection_for(state) is None:
             self._stats.skipped(len(keys), "not_ready" if state.reach else "erased")
             keys = ()
-        elif found and not found.ram_asked and not found.disk_asked:
+        elif found and not found.ram_usable and not found.disk_usable:
             keys = ()
-        held = (Tier.RAM,) if found and found.ram_asked else (Tier.RAM, Tier.DISK)
+        held = (Tier.RAM,) if found and found.ram_usable else (Tier.RAM, Tier.DISK)
         unheld = (key for key in keys if state.tiers.get(key) not in held)
         if not (wanted := [key for key in unheld if self._storing.get(key, 0) < reach]):
             return _no_store()
@@ -187,7 +188,7 @@ class PendraManager(base.OffloadingManager):
             # A prompt of whole blocks always computes its last token again, which is no work.
             worked = computed - reused > min(self.block_keys.block_tokens.values())
             known = self.block_keys.keys_before(reused + 1)
-            connection.notify(p.Used(keys, state.reach, state.tag, known, worked))
+            connection.notify(p.RequestEnded(keys, state.reach, state.tag, known, worked))
 
     @_or_else(lambda: None)
     def reset_cache(self) -> None:

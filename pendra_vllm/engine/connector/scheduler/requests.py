@@ -1,4 +1,7 @@
-"""Admits each request: where its blocks may go, and its keys. The scheduler's thread owns it."""
+"""Admits each request: where its blocks may go, and its keys.
+
+The scheduler's thread owns it. The session's sets `unsavable` once, and an erasure reads `by_id`.
+"""
 
 import secrets
 from collections.abc import Callable, Container
@@ -54,8 +57,8 @@ class RequestState(RequestStats):
         return self._reach
 
     @property
-    def is_public(self) -> bool:
-        """For KV events, which no keeper screens. So it must have confirmed the settings."""
+    def may_be_announced(self) -> bool:
+        """In vLLM's pool events. Not before the keeper has answered: a setting may have changed."""
         answer = self.question.answer if self.question else None
         found = self.found or (answer and answer.done() and answer.result())
         return isinstance(found, Found) and min(self._reach, found.reach) > Reach.PRIVATE
@@ -79,7 +82,7 @@ class Requests:
     def _reach_of(
         self, request: Request, adapter: Adapter | None, split: bool, capped: bool
     ) -> Reach:
-        """The one decision on where a request's blocks may go. It can only become stricter."""
+        """Where its blocks may go. Later, `restrict` and the keeper's `Peer.reach` may lower it."""
         extra = (request.sampling_params and request.sampling_params.extra_args) or {}
         if request.lora_request and adapter is None:  # Its drive doesn't answer.
             return Reach.NOWHERE
@@ -90,8 +93,10 @@ class Requests:
             or (split and not self._options.get(SAVE_SPLIT))  # Its proxy may have overwritten one.
         ):
             return Reach.PRIVATE
-        never_again = self.unsavable or self.epoch or (adapter and not adapter.identified)
-        return min(Reach.RAM if capped or never_again else Reach.ANY, self._allowed())
+        keys_die_with_this_run = (
+            self.unsavable or self.epoch or (adapter and not adapter.identified)
+        )
+        return min(Reach.RAM if capped or keys_die_with_this_run else Reach.ANY, self._allowed())
 
     def admit(self, request: Request, has_partial_tails: bool) -> RequestState:
         # First, since vLLM's own code needs it even if the rest should fail.

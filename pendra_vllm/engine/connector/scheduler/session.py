@@ -23,7 +23,7 @@ from ....ipc.connection import Connection, KeeperError, call_keeper
 from ....ipc.home import Home, own_variables
 from ....rules.units import show_size
 from ...frontend.arguments import DENSITY
-from ...identity.namespace import Identity, Shard, footprint_of, identify, model_names
+from ...identity.namespace import Identity, WorkerReport, footprint_of, identify, model_names
 from ...identity.namespace_inputs import engine_inputs
 from ...telemetry.divergence import Divergences
 from ...telemetry.events import Events
@@ -90,12 +90,12 @@ class EngineSession:
     def bind_pool(self, pool: BlockPool) -> None:
         self.pool = self.eraser.pool = pool
 
-    def start(self, shards: Sequence[Shard]) -> None:
+    def start(self, shards: Sequence[WorkerReport]) -> None:
         if self._thread is None:  # vLLM gathers the reports again after each wake-up.
             with self.manager.contained:
                 self._start(shards)
 
-    def _start(self, shards: Sequence[Shard]) -> None:
+    def _start(self, shards: Sequence[WorkerReport]) -> None:
         self.batches.slot_bytes = max(shard.slot_bytes for shard in shards)
         self.footprint = footprint_of(shards)
         if failed := next((shard for shard in shards if shard.problem), None):
@@ -107,7 +107,7 @@ class EngineSession:
             logger.info("Pendra is hashing the weights, and serves uncached until that ends.")
         self.client.wait_until_connected(START_TIMEOUT_SECONDS)
 
-    def _run(self, shards: Sequence[Shard]) -> None:
+    def _run(self, shards: Sequence[WorkerReport]) -> None:
         with self.manager.contained:
             self._identify(shards)
         self._identified.set()
@@ -122,7 +122,7 @@ class EngineSession:
             if self._closing.wait(REPORT_SECONDS):
                 return
 
-    def _identify(self, shards: Sequence[Shard]) -> None:
+    def _identify(self, shards: Sequence[WorkerReport]) -> None:
         inputs = engine_inputs(self._config, self._caches)
         replicated = self.offloading.replicated_layout
         identity = identify(self._config, inputs, shards, replicated, self.home)

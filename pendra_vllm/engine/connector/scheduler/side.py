@@ -1,7 +1,7 @@
 """The scheduler's side of the connector, on the scheduler's thread.
 
 vLLM's offloading scheduler chooses the blocks, and asks our manager. Its part of each call goes on,
-whatever becomes of ours.
+whatever becomes of ours. `compat/scheduler.py` has the subclass that is built.
 """
 
 from collections import Counter
@@ -44,22 +44,22 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
             session.eraser.admit(state)
             if session.events:
                 session.events.admit(state)
-        super().on_new_request(request)
+        super().on_new_request(request)  # The manager then sends the `Lookup`.
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int, max_num_new_tokens: int | None = None
     ) -> tuple[int | None, bool]:
         with self._contained:
             state = self._states[request.request_id]
-            state.pool_tokens = num_computed_tokens
-            if not (request.skip_reading_external_kv or self.manager.lookups.has_answer(state)):
+            state.pool_hit_tokens = num_computed_tokens
+            if not (request.skip_reading_external_kv or self.manager.lookups.poll(state)):
                 return None, False
         return super().get_num_new_matched_tokens(request, num_computed_tokens, max_num_new_tokens)
 
     def update_state_after_alloc(
         self, request: Request, blocks: Any, num_external_tokens: int
     ) -> None:
-        super().update_state_after_alloc(request, blocks, num_external_tokens)
+        super().update_state_after_alloc(request, blocks, num_external_tokens)  # `prepare_load`.
         with self._contained:
             state = self._states[request.request_id]
             state.waiting_since = None
@@ -110,7 +110,7 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
             for job in meta.store_jobs.values():
                 self._add(job)
             return step
-        with self._contained:  # Nothing says any longer that the pool still holds them.
+        with self._contained:  # After an error, nothing says that the pool still holds them.
             self._batches.drop_unsent()
         return step
 

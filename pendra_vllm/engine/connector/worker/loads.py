@@ -14,6 +14,7 @@ from vllm.v1.kv_offload.base import GPULoadStoreSpec, TransferResult
 from ....faults import Contained
 from ....ipc import protocol as p
 from ....ipc.connection import Answer, Connection
+from ....rules.privacy import Reach
 from ....rules.units import MIB
 from ....transfer.copier import Copier
 from ....transfer.mappings import Mappings
@@ -110,7 +111,8 @@ class Loads:
                 taken, places, grant = [], list[int](), p.Granted([], [])
                 for answer in [answer for answer in asked if answer.done()]:
                     if not isinstance(reply := answer.result(), p.Granted):
-                        if any(a.done() and a.result() == p.Refused(p.DAMAGED) for a in asked):
+                        replies = [answer.result() for answer in asked if answer.done()]
+                        if p.Refused(p.DAMAGED) in replies and order.reach is Reach.ANY:
                             connection.notify(p.Invalidate(order.keys(0, len(blocks))))
                         return False
                     if len(places) * slot_bytes < RAM_STEP_BYTES / 2:

@@ -14,19 +14,19 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import get_o
 from vllm.v1.kv_cache_interface import KVCacheConfig, group_kernel_blocks
 from vllm.v1.kv_offload.base import CanonicalKVCacheRef, CanonicalKVCaches, CanonicalKVCacheTensor
 
-from ....transfer.plan import Pool
+from ....transfer.plan import PoolPages
 
 
 def find_pages(
     caches: CanonicalKVCaches, layers: Mapping[str, torch.Tensor], config: KVCacheConfig
-) -> tuple[Pool, bool]:
+) -> tuple[PoolPages, bool]:
     """The pool, and whether its blocks hold only their own request's bytes."""
     only_own_bytes = narrow_packed_rows(caches, layers, config)
     groups = [
         [caches.tensors[ref.tensor_idx].tensor[:, : ref.page_size_bytes] for ref in refs]
         for refs in caches.group_data_refs
     ]
-    return Pool(groups), only_own_bytes
+    return PoolPages(groups), only_own_bytes
 
 
 def _is_one_piece(page: torch.Tensor) -> bool:

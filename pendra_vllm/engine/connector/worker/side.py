@@ -26,11 +26,11 @@ from ....rules.units import GB
 from ....transfer.copier import Copier
 from ....transfer.cpu import leave_model_core
 from ....transfer.mappings import Mappings
-from ....transfer.plan import Pool
+from ....transfer.plan import PoolPages
 from ....transfer.ring import Ring
 from ....transfer.selfcheck import Speeds, self_check
 from ...frontend.arguments import SPLITS
-from ...identity.namespace import RankAssignment, Shard, describe_shard
+from ...identity.namespace import RankAssignment, WorkerReport, describe_worker
 from ...identity.weights import LoadedWeights
 from ..jobs import LoadOrder, Step
 from . import devices
@@ -47,7 +47,7 @@ IDLE_TIMEOUT_SECONDS = 0.005
 class Transfers:
     """All that a rank has once its self-check has passed."""
 
-    def __init__(self, pool: Pool, config: VllmConfig, engine_id: str) -> None:
+    def __init__(self, pool: PoolPages, config: VllmConfig, engine_id: str) -> None:
         self.model_is_idle = False
         self._relay: Relay | None = None
         page = next(page for pages in pool.groups for page in pages)
@@ -109,7 +109,7 @@ class Transfers:
 
 
 class WorkerSide:
-    pool: Pool  # Once it is registered.
+    pool: PoolPages  # Once it is registered.
 
     def __init__(self, config: VllmConfig, caches: KVCacheConfig, weights: LoadedWeights) -> None:
         assert config.kv_transfer_config is not None
@@ -126,20 +126,20 @@ class WorkerSide:
         self._contained = Contained("take a step")
 
     def register(
-        self, pool: Pool, only_own_bytes: bool, layers: Mapping[str, torch.Tensor]
+        self, pool: PoolPages, only_own_bytes: bool, layers: Mapping[str, torch.Tensor]
     ) -> None:
         self.pool, self._only_own_bytes = pool, only_own_bytes
         # The shapes show the kernels' own block size.
         self._shapes = {name: list(view.shape[1:]) for name, view in layers.items()}
 
-    def start(self) -> Shard:
+    def start(self) -> WorkerReport:
         """Call once graphs are captured, since pinning would break a capture on some platforms."""
         if self.transfers is None and self._problem is None:
             with Contained("pass its self-check", self._check_failed):
                 self.transfers = Transfers(self.pool, self._config, self._engine_id)
                 self.transfers.client.wait_until_connected(START_TIMEOUT_SECONDS)
         configs, pages = (self._config, self._caches), self.pool.page_sizes
-        shard = describe_shard(*configs, pages, self._only_own_bytes, self._weights)
+        shard = describe_worker(*configs, pages, self._only_own_bytes, self._weights)
         shard.inputs["shapes"], shard.problem = self._shapes, self._problem
         return shard
 
