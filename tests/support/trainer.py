@@ -96,7 +96,7 @@ def main(folder, dtype):
         for adapter in adapters * 2:  # They take turns in one slot.
             reset()
             found["with an adapter that was swapped out and in"] = reused("sixth", adapter)
-        layer.self_attn.qkv_proj.lora_b_stacked[0].data.mul_(4)
+        layer.self_attn.qkv_proj.lora_b_stacked[1].data.mul_(4)  # The keys'.
         reset()
         found["after an edit of the adapter"] = reused("sixth", adapter)
     print(json.dumps(found))
