@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -97,12 +98,14 @@ def erase_folders(home: Home, folders: Iterable[Path], request: p.Clear) -> p.Cl
     return p.Cleared(0, erasure.erased_bytes, erasure.problems, erasure.places)
 
 
-def trim_folders(home: Home, settings: Settings, ram: int) -> None:
-    """To the settings' `ttl` and cap."""
+def trim_folders(home: Home, settings: Settings, key: str, ram: int) -> None:
+    """To this one setting alone, since an engine's variables may override the others."""
+    ttl = settings.ttl if key == "ttl" else float("inf")
     with _opened(home, known_folders(home)) as disk:
-        disk.folders.govern(settings, home.cache_dir(settings), wanted=False, keep_open=True)
+        disk.folders.govern(replace(settings, ttl=ttl), home.cache_dir(settings), False, True)
         while disk.has_work:
             disk.advance()
-        disk.folders.size(ram)
-        while disk.expire(settings.ttl)[1] or disk.has_work:
+        if key != "ttl":
+            disk.folders.size(ram)
+        while disk.expire(ttl)[1] or disk.has_work:
             disk.advance()

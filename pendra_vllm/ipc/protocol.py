@@ -19,7 +19,7 @@ from ..rules.privacy import Reach
 from ..rules.settings import Mode
 from ..rules.units import MIB
 
-VERSION = "4"
+VERSION = "5"
 OTHER_PROTOCOL = 3  # The exit code of a keeper that was started for another.
 MAX_FRAME_BYTES = 16 * MIB
 MAX_KEYS = 500_000

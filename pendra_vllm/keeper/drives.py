@@ -38,12 +38,13 @@ class HomeDrives:
         return host.read_drive(path)
 
     def open(self, path: Path, create: bool) -> Folder | None:
-        if not create and not (path / SUBFOLDER).is_dir():
+        if not (path / SUBFOLDER).is_dir():
             mount = self._records().get(path, "/")
             if not Path(host.mount_of(path)[0]).is_relative_to(mount):
                 record = self._home.folder_record(path)
                 raise OSError(f"{mount} isn't mounted. If it is gone for good, delete {record}")
-            return None
+            if not create:
+                return None
         with contextlib.ExitStack() as stack:
             stack.callback((folder := Folder(path)).close)
             if self._will_write:  # No copy may go where `clear` wouldn't look.

@@ -90,6 +90,7 @@ class Service:
                     cache.store.discard(pool.layout.namespace, keys)
                     cache.ram.drop_unfilled(pool.held(keys))
             case p.Clear() if message.unless_shared and self._is_shared(peer):
+                cache.leases.ban(message.tags)  # A later `clear` wouldn't know of them.
                 peer.reply(id, p.Cleared(0, 0))
             case p.Clear():
                 self._defer(peer, id, clear(cache, message))

@@ -9,9 +9,11 @@ import time
 
 import pytest
 
+from pendra_vllm.admin.clear import clear
 from pendra_vllm.ipc.client import KeeperClient
 from pendra_vllm.ipc.connection import start_keeper
 from pendra_vllm.ipc.home import locked
+from pendra_vllm.ipc.protocol import Clear
 from pendra_vllm.keeper.service import LINGER_SECONDS
 
 from ..support.borrower import BLOCK, Borrower, keys_of
@@ -191,14 +193,43 @@ def test_with_no_keeper_a_change_deletes_what_it_says(host, words):
     assert not host.files()
 
 
+@pytest.mark.parametrize(
+    ("file", "change"), [("disk_cap 100KB", "ttl 1h"), ("ttl 1s", "disk_cap 1500KB")]
+)
+def test_with_no_keeper_a_change_applies_no_other_setting(host, file, change):
+    """An engine's variables may override that one."""
+    host.start_keeper()
+    for salt in "ab":
+        save(host, salt=salt)
+    host.shut_down()
+    host.home.write_setting(*file.split())
+    for path, age in zip(host.files(), (5, 7200), strict=True):
+        os.utime(path, (time.time() - age,) * 2)
+    host.run("config", "set", *change.split())
+    assert len(host.files()) == 1
+
+
+def test_with_no_keeper_clear_counts_each_file_once_on_a_slow_drive_too(host, monkeypatch):
+    monkeypatch.setattr("pendra_vllm.tiers.disk.index.SLICE", 1)
+    monkeypatch.setattr("pendra_vllm.tiers.disk.folders.CHORES_SECONDS", 0)
+    host.start_keeper()
+    for salt in "abc":
+        save(host, salt=salt)
+    held = host.status().tiers["disk"].held_bytes
+    host.shut_down()
+    erased = clear(host.home, Clear(thorough=True))
+    assert (erased.disk_bytes, erased.problems, host.files()) == (held, [], {})
+
+
 @pytest.mark.parametrize("with_keeper", [False, True])
 def test_clear_names_a_folder_whose_drive_is_not_mounted(host, tmp_path, with_keeper):
     record = host.home.folder_record(folder := tmp_path / "mnt" / "kv")
     record.write_text(json.dumps([str(folder), str(folder.parent)]))
     if with_keeper:
-        host.start_keeper()
+        host.start_keeper(PENDRA_KV_CACHE_DIR=str(folder))
     done = host.run("clear", check=False)
     assert (done.returncode, f"{folder.parent} isn't mounted" in done.stderr) == (1, True)
+    assert not folder.exists()
     record.unlink()
     host.run("clear")
 

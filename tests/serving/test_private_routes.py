@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -292,7 +293,8 @@ def test_audio_routes_are_private(kind, path, expected):
     verdicts = []
 
     async def app(*_):
-        verdicts.append(guard._verdict.get())
+        guard.attach_verdict(params := SimpleNamespace(extra_args=None))
+        verdicts.append(params.extra_args[guard.VERDICT])
 
     async def receive():
         return {"type": "http.request", "body": b"{}"}

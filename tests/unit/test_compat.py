@@ -33,6 +33,12 @@ def test_a_wrap_that_does_not_fit_is_refused(name, wrapper, named):
         wrap(core(), name)(wrapper)
 
 
+def test_another_plugins_wrap_is_no_mismatch():
+    kind = type("Core", (), {"sleep": lambda self, *args, **kwargs: args})
+    wrap(kind, "sleep")(lambda original, self, level: original(self, level + 1))
+    assert kind().sleep(1) == (2,)
+
+
 def test_an_override_that_would_never_be_called_is_refused():
     ours = type("Ours", (core(),), {"_sleep": lambda self: None, "sleep": lambda self, level: None})
     for name, named in (("_sleep", "is missing"), ("sleep", "takes")):

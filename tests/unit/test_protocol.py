@@ -52,7 +52,7 @@ def test_the_protocols_version_is_pinned_to_its_messages():
     for shape in shapes.values():
         shape.pop("description", None)
     digest = hashlib.sha256(json.dumps(shapes, sort_keys=True).encode()).hexdigest()[:16]
-    assert (p.VERSION, digest) == ("4", "76ef1ccd6c158263")
+    assert (p.VERSION, digest) == ("5", "c25fc1a7b4e0fb1a")
 
 
 def test_a_later_release_may_add_fields_at_a_messages_end():

@@ -50,13 +50,16 @@ def _watch_model(model: Any, session: EngineSession) -> None:
 
 
 def watch_core() -> None:
-    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.engine.core import EngineCore, EngineCoreProc
+    from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
     @wrap(EngineCore, "_set_kv_connector_handshake_metadata")
     def meet_core(original: Any, self: Any) -> None:
         if (session := _session_of(self)) and session.core is None:  # Again after each wake-up.
             require(self.scheduler, "kv_event_publisher connector_prefix_cache_stats")
-            require(self.model_executor, "sleeping_tags")
+            is_local = isinstance(executor := self.model_executor, UniProcExecutor)
+            require(executor, "sleeping_tags" + " driver_worker" * is_local)
+            require(self, "input_queue" * isinstance(self, EngineCoreProc))
             if hasattr(model := (core := Core(self)).own_model(), "load_weights"):
                 _watch_model(model, session)
             session.bind(core)

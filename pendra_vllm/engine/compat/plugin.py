@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import logging
 import sys
 from typing import Any
 
@@ -98,11 +99,6 @@ def _register_connector() -> None:
     from vllm.v1.kv_offload.factory import OffloadingSpecFactory
     from vllm.v1.worker.worker_base import WorkerBase
 
-    for name in NAMES:
-        KVConnectorFactory.register_connector(name, f"{__package__}.connector", "PendraConnector")
-    spec = "pendra_vllm.engine.connector.spec"
-    OffloadingSpecFactory.register_spec("PendraSpec", spec, "PendraSpec")
-
     @wrap(WorkerBase, "__init__")
     def start_worker(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
@@ -111,14 +107,20 @@ def _register_connector() -> None:
 
             watch_start(self)
 
+    for name in NAMES:
+        KVConnectorFactory.register_connector(name, f"{__package__}.connector", "PendraConnector")
+    spec = "pendra_vllm.engine.connector.spec"
+    OffloadingSpecFactory.register_spec("PendraSpec", spec, "PendraSpec")
+
 
 @functools.cache  # vLLM refuses a connector's name twice.
 def register() -> None:
     if sys.platform != "linux":
         return
-    # On a vLLM that we don't know, these only refuse, if the connector is ever asked for.
-    with contextlib.suppress(*() if arguments.is_supported() else (ImportError, Mismatch)):
+    try:
         _add_flag()
         _prepare_configs()
-    if arguments.is_supported():
-        _register_connector()
+        if arguments.is_supported():  # Otherwise the wraps above refuse, if it is ever asked for.
+            _register_connector()
+    except (ImportError, Mismatch) as error:  # vLLM must still start for those who don't ask.
+        logging.getLogger("vllm.pendra").warning("The pendra connector is unavailable: %s", error)

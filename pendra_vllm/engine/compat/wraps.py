@@ -32,8 +32,10 @@ def _require_parameters(owner: object, name: str, theirs: Any, ours: Any, skip: 
     """Ours, past the first `skip`, must be theirs, or their start if ours takes more unnamed."""
     every = list(inspect.signature(ours).parameters.values())[skip:]
     named = [parameter.name for parameter in every if parameter.kind in _PLAIN]
-    found = [name for name in inspect.signature(theirs).parameters if name not in ("self", "cls")]
-    named = [name for name in named if name not in ("self", "cls")]
+    given = inspect.signature(theirs).parameters
+    found, named = ([x for x in names if x not in ("self", "cls")] for names in (given, named))
+    if found and all(given[name].kind not in _PLAIN for name in found):
+        return  # Another plugin's wrap, which passes all on.
     if named != (found if all(x.kind in _PLAIN for x in every) else found[: len(named)]):
         raise Mismatch(owner, name, f"takes ({', '.join(found)})")
 

@@ -175,6 +175,7 @@ class Folders:
             self._writer.cancel(erasure := Erasure(lambda *_: True, "moved"))
             left.erase(erasure)
         self._current, place.looked_at = place, -math.inf
+        self._writer.forget_error()
         self._context.stats.journal.start_afresh()
         self._resolving_since, self._empties_current, self._erasures = None, False, []
         self._look(place)
@@ -207,7 +208,8 @@ class Folders:
             else:
                 self._take(place, index, found, is_latest=len(place.erasures) == erasures)
             self.on_change()
-            self._look(place)
+            if place.looked_at == -math.inf:  # Something has changed meanwhile.
+                self._look(place)
 
         self._context.jobs.run("drive", look, looked)
 
@@ -232,6 +234,8 @@ class Folders:
             self.indexes.append(place.index)
             for erasure in place.erasures:
                 place.index.erase(erasure)
+            if not any(erasure.thorough for erasure in place.erasures):  # Which have begun a scan.
+                place.index.scanner.scan()
         if folder is not None or is_latest:
             place.unexplored, place.erasures = False, []
 

@@ -59,7 +59,6 @@ class FolderIndex:
         self._slices = Slices()
         self._clock, self._wall_clock, self._jobs, self._stats = context
         self._wall_ahead = self._wall_clock() - self._clock()
-        self.scanner.scan()
 
     def _is_known(self, name: str) -> bool:
         """Also for the scanning threads."""

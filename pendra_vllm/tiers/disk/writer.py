@@ -49,6 +49,9 @@ class Writer:
         left = self.budget.allowance(self._clock(), reused=False)
         return WRITES_SPENT if left < self.budget.daily / 100 else None
 
+    def forget_error(self) -> None:
+        self._error = None
+
     def set_budget(self, daily: float) -> None:
         self.budget.daily = daily
 

@@ -21,8 +21,10 @@ class Core:
         """Whether the caller's own code runs between our steps, beside the model."""
         return self.own_model() is not None and not hasattr(self._core, "input_queue")
 
-    def weights_sleep(self) -> bool:
-        return "weights" in self._core.model_executor.sleeping_tags
+    def weights_are_away(self) -> bool:
+        with contextlib.suppress(ReferenceError):  # A caller may keep only the model.
+            return "weights" in self._core.model_executor.sleeping_tags
+        return True
 
     def call_workers(self, function: Any, *args: Any) -> list[Any]:
         return list(self._core.model_executor.collective_rpc(function, args=args))

@@ -86,7 +86,7 @@ class LiveWeights:
         self._enter(secrets.token_hex(16))
 
     def check(self) -> None:
-        if self._core is None or self._loaded is None or self._core.weights_sleep():
+        if self._core is None or self._loaded is None or self._core.weights_are_away():
             return
         if (now := self._measure(self._core)) is None:
             self.assume_changed()

@@ -80,7 +80,7 @@ class Relay:
         except OSError as error:
             result = p.Cleared(0, 0, [f"the keeper of {self._home.path} can't be reached: {error}"])
         for notes in (result.problems, result.folders, result.pools):
-            notes[:] = [f"on {socket.gethostname()}, {note}" for note in notes]
+            notes[:] = [f"{note}, on {socket.gethostname()}" for note in notes]
         return result
 
     def close(self) -> None:
