@@ -17,7 +17,7 @@ CALLS = """
 import itertools, json, sys
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import BeamSearchParams
-from pendra_vllm.cli.control import fetch_status
+from pendra_vllm.admin.control import fetch_status
 from pendra_vllm.ipc.home import Home
 from tests.support.host import eventually
 

@@ -122,6 +122,7 @@ def test_modes_switch_under_load(server):
 
             host.run("config", "set", "mode", "off")
             eventually(lambda: host.status().ram_mapped_bytes == 0 and held(server) == [0, 0], 5)
+            server.complete(prompt("after those that had loaded", 10))  # They count as they run.
             before = server.reused()["ram"]
             time.sleep(2)
             assert (server.reused()["ram"], host.status().tiers["ram"].held_bytes) == (before, 0)

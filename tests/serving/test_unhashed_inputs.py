@@ -17,7 +17,7 @@ from .test_matrix import GPU_RUNNER, ROWS
 ENGINE = """
 import json, sys, torch
 from vllm import LLM, SamplingParams
-from pendra_vllm.cli.control import fetch_status
+from pendra_vllm.admin.control import fetch_status
 from tests.support.host import eventually
 from tests.support.server import prompt
 

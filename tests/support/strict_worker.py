@@ -42,7 +42,9 @@ def strict_cards(prepare=lambda card: None):
 
     def begin_step(worker, step):
         real["begin_step"](worker, step)
-        worker.card.begin_step()
+        if step is not getattr(worker, "last_step", None):  # On a CPU it comes twice.
+            worker.card.begin_step()
+        worker.last_step = step
 
     def take_results(worker):
         worker.card.end_step()
