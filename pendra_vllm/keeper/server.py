@@ -125,9 +125,11 @@ class _Process:
         if self._cache.stats.disk_written_bytes:
             self._save_record()
 
-    def _count_blocks(self) -> int:
-        saved = (runs for index in self._disk.folders.indexes for runs in index.runs.values())
-        return sum(map(len, saved)) + sum(len(x.blocks) for x in self._cache.ram.pools.values())
+    def _is_small(self) -> bool:
+        indexes, pools = self._disk.folders.indexes, self._cache.ram.pools.values()
+        blocks = sum(len(runs) for index in indexes for runs in index.runs.values())
+        blocks += sum(len(pool.blocks) + pool.free_slots for pool in pools)
+        return blocks < COLLECTED_BLOCKS and not any(index.backlog for index in indexes)
 
     async def serve(self, listener: socket.socket | None) -> NoReturn:
         cache, service = self._cache, self._service
@@ -148,9 +150,10 @@ class _Process:
             if written > recorded_bytes and now - recorded_at > RECORD_SECONDS:
                 recorded_bytes, recorded_at = written, now
                 self._jobs.run("chores", self._save_record, bool)
-            if now - collected_at > RECORD_SECONDS and self._count_blocks() < COLLECTED_BLOCKS:
+            if now - collected_at > RECORD_SECONDS and self._is_small():
                 collected_at = now
                 gc.collect()
+            gc.collect(1)  # Often, so that each new segment's lists are walked alone, and once.
         with contextlib.suppress(OSError):  # A timeout too.
             await asyncio.wait_for(asyncio.to_thread(self._leave), 5)
         logger.info("Stopped.")

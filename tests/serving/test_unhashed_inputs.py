@@ -26,8 +26,8 @@ llm = LLM(
     kv_cache_memory_bytes=2**25, enable_prompt_embeds=True,
     kv_transfer_config={"kv_connector": "pendra", "kv_role": "kv_both"},
 )
-tenant = llm.llm_engine.engine_core.engine_core.scheduler.connector.side.session
-eventually(lambda: tenant.identity and tenant.client.link, 60)  # Until then it serves uncached.
+session = llm.llm_engine.engine_core.engine_core.scheduler.connector.side.session
+eventually(lambda: session.client.connection, 60)  # Until then it serves uncached.
 width = llm.model_config.get_hidden_size()
 rows = torch.randn(100, width, generator=torch.Generator().manual_seed(0))
 tokens = [0 if at in (5, 6) else token for at, token in enumerate(prompt("mask", 100))]
@@ -36,7 +36,7 @@ for order in json.loads(sys.argv[2]):
     if order == "reset":
         while not llm.reset_prefix_cache():
             llm.llm_engine.step()
-        eventually(lambda: fetch_status(tenant.home).tiers["disk"].held_bytes)
+        eventually(lambda: fetch_status(session.home).tiers["disk"].held_bytes)
         continue
     length, embedded = order
     mask = [at not in embedded for at in range(length)]

@@ -48,6 +48,6 @@ def audit(cache, disk):
                     assert not block.filling & ~block.missing, "a whole shard is being overwritten"
 
     for index in disk.folders.indexes:
-        assert set(index._all_runs()) == index._by_use.keys() == index._by_read.keys()
+        assert set(index._all_runs()) == set(index._by_use) == set(index._by_read)
         assert index.held == sum(footprint(run.size) for run in index._by_use)
         assert all(run in index._by_use for runs in index.runs.values() for run in values_of(runs))

@@ -521,6 +521,7 @@ def simulate(seed, operations=OPERATIONS_PER_SEED):
         patch.object(budgets, "LAST_RESERVE", 0),
         patch.multiple("pendra_vllm.tiers.ram.tier", SLICE=24, SEGMENT_COST=8),
         patch("pendra_vllm.tiers.disk.index.SLICE", 48),
+        patch("pendra_vllm.tiers.disk.order.PIECE_RUNS", 3),
         patch("pendra_vllm.keeper.cache.changes.KEYS_AT_ONCE", 64),
         patch.multiple(FolderIndex, evict=evict, begin_file=begin_file),
         patch.object(budgets, "READY_PER_SHARD", 64 * KIB),

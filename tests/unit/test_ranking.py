@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from pendra_vllm.tiers.disk.order import Order
 from pendra_vllm.tiers.ram.ranking import Ranked, Ranking
 
 
@@ -32,3 +33,15 @@ def test_it_orders_items_as_a_list_would_and_keeps_few_that_have_left(seed):
         assert list(ranking.lowest_first(0)) == sorted(places, key=lambda x: places[x][::-1])
         assert set(ranking.unused_since(now - 9)) == {x for x in places if places[x][1] <= now - 9}
         assert sum(len(b.items) for queue in ranking.queues for b in queue) <= 2 * len(places)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_disks_order_is_that_of_a_list(seed, monkeypatch):
+    monkeypatch.setattr("pendra_vllm.tiers.disk.order.PIECE_RUNS", 4)
+    draw, runs, order, model = random.Random(seed), [object() for _ in range(40)], Order(), []
+    for _ in range(2000):
+        run, place = draw.choice(runs), draw.choice(("first", "last", "out"))
+        order.remove(run) if place == "out" else order.put(run, place == "last")
+        model = [other for other in model if other is not run]
+        model = [run] * (place == "first") + model + [run] * (place == "last")
+        assert (list(order), run in order) == (model, place != "out")

@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
@@ -13,6 +12,7 @@ from ..base import Erasure, Outcome
 from ..context import SLICE, Context, Slices
 from ..keymap import KeyMap
 from .folder import Folder, Run, is_lost
+from .order import Order
 from .scanner import Scanner
 
 FOLDER_OVERHEAD = 32 * KIB  # The folders themselves count towards the cap.
@@ -46,8 +46,7 @@ class FolderIndex:
         self._is_over_limit = False
         self._bins: dict[str, dict[str, Run]] = {}
         self._names_in_flux: set[str] = set()
-        self._by_use: OrderedDict[Run, None] = OrderedDict()
-        self._by_read: OrderedDict[Run, None] = OrderedDict()
+        self._by_use, self._by_read = Order(), Order()
         self._is_sorted = True
         self._failing: dict[Run, OSError] = {}  # Their last read did.
         self._unstamped: set[Run] = set()
@@ -109,8 +108,8 @@ class FolderIndex:
             while heap:
                 time, _, run = heapq.heappop(heap)
                 if run in order and when(run) == -time:
-                    order.move_to_end(run, last=False)
-                if len(heap) % SLICE == SLICE - 1:
+                    order.put(run, last=False)
+                if len(heap) % (SLICE // 4) == 1:
                     yield
 
     def set_limit(self, limit: int) -> None:
@@ -183,7 +182,8 @@ class FolderIndex:
         self.runs[namespace].put_all(run.keys, run)
         self._bins.setdefault(run.name.partition("/")[0], {})[run.name] = run
         self._stats.journal.note(namespace, run.keys)
-        self._by_use[run] = self._by_read[run] = None
+        self._by_use.put(run)
+        self._by_read.put(run)
         self.held += footprint(run.size)
 
     def touch(self, namespace: str, keys: Sequence[bytes]) -> None:
@@ -191,14 +191,14 @@ class FolderIndex:
         runs, now = dict.fromkeys(filter(None, self.find(namespace, keys))), self._clock()
         for order, run in enumerate(reversed(runs)):
             run.used_at = now + order * 1e-6  # The same order after a restart.
-            self._by_use.move_to_end(run)
+            self._by_use.put(run)
         self._unstamped.update(runs)
 
     def was_read(self, run: Run) -> None:
         self._failing.pop(run, None)
         if run in self._by_use:
             run.read_at = self._clock()
-            self._by_read.move_to_end(run)
+            self._by_read.put(run)
             self._unstamped.add(run)
 
     def read_failed(self, run: Run, error: OSError) -> Outcome:
@@ -219,7 +219,9 @@ class FolderIndex:
                 self.runs[namespace].discard_all(run.keys, run)
             self._stats.journal.note(namespace, run.keys)
             self._names_in_flux.add(run.name)
-            del self._by_use[run], self._by_read[run], self._bins[bin_name][run.name]
+            self._by_use.remove(run)
+            self._by_read.remove(run)
+            del self._bins[bin_name][run.name]
             if not self._bins[bin_name]:
                 del self._bins[bin_name]
             self._unstamped.discard(run)
