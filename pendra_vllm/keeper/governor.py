@@ -234,5 +234,5 @@ class Governor:
         # Not while copies are still leaving: moving them first would be wasted.
         more = not ram.has_work and (idle or not modes) and ram.shed_spare(pool, spare)
         if not pool.owners and not any(peer.pool is pool for peer in cache.peers):
-            del ram.pools[pool.layout.namespace]
+            cache.jobs.run("release", ram.pools.pop(pool.layout.namespace).blocks.free, bool)
         return more

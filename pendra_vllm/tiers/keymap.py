@@ -47,3 +47,8 @@ class KeyMap(Generic[V]):
         for key in keys:
             if parts[key[0]].get(key) is value:
                 del parts[key[0]][key]
+
+    def free(self) -> None:
+        """For a thread, once it is out of use. Emptied dicts keep their tables, slow to free."""
+        for part in self.parts:
+            part.clear()

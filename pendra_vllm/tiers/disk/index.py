@@ -231,7 +231,7 @@ class FolderIndex:
             self._stats.evictions["disk"][cause] += len(run.keys)
         for namespace in {run.layout.namespace for run in gone} & self.runs.keys():
             if not any(self.runs[namespace].parts):
-                del self.runs[namespace]
+                self._jobs.run("release", self.runs.pop(namespace).free, bool)
         self._delete(gone)
         return gone
 
