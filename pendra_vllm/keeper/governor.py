@@ -56,7 +56,6 @@ class Governor:
         self._ram_budget, self._buffer_budget = RamBudget(), BufferBudget()
         self._within_budget_at = cache.clock()
         self._was_indexed = False
-        self._cause = "full"
         self._leaving_disk: list[Callable[[SlotLayout], bool]] = []
         self._configured = not self.self_started  # Otherwise the first engine brings the sizes.
         self._has_met_engine = False
@@ -195,7 +194,7 @@ class Governor:
             folders.size(budget)
         ram.limit = max(budget - folders.ram_taken, 0)
         share = budgets.ram_share(self.settings, memory.total)
-        self._cause = "pressure" if budget < share else "full"
+        ram.cause = "pressure" if budget < share else "full"
 
         users = self._engines_in("memory+nvme") if folders.index else []
         buffer = budgets.BUFFER_PER_WORKER * sum(peer.shard is not None for peer in users)
@@ -215,7 +214,7 @@ class Governor:
         if index and index.indexed and not self._was_indexed:
             self.govern_ram()
         is_expiring = cache.expire(self._ttl)
-        cache.ram.advance(self._cause)
+        cache.ram.advance()
         self._is_due = any([is_expiring, *map(self._keep_spare, list(cache.ram.pools.values()))])
 
     def _keep_spare(self, pool: NamespacePool) -> bool:

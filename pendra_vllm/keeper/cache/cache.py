@@ -47,7 +47,7 @@ class Cache:
         self.write_behind.advance(hurry or self.leases.short_of_room)
         self.leases.advance()  # The write-behind may have let slots go.
         if not self.ram.is_shrinking:
-            self.ram.trim("full")
+            self.ram.trim()
 
     def lookup(self, peer: Peer, id: int, pool: NamespacePool, request: Lookup) -> None:
         keys, namespace, reach = request.keys, pool.layout.namespace, peer.reach(request.reach)

@@ -38,6 +38,7 @@ class RamTier:
         self, clock: Callable[[], float], stats: TierStats, watcher: SegmentWatcher
     ) -> None:
         self.limit = 0
+        self.cause = "full"  # Of evicting to that limit: "pressure" while it is lowered.
         self.buffer = 0  # What copies on their way to or from the disk may take regardless.
         self.unreturned = 0  # Given back, but a worker is late to unpin it.
         self.releases = 0  # Goes up whenever room may have come free.
@@ -266,22 +267,22 @@ class RamTier:
             left -= self._empty_segment(pool, segment, left)
         return False
 
-    def trim(self, cause: str) -> None:
+    def trim(self) -> None:
         if self.held > self.limit:
-            self.is_shrinking |= self._evict_lowest(self.held - self.limit, cause) == SLICE
+            self.is_shrinking |= self._evict_lowest(self.held - self.limit, self.cause) == SLICE
 
-    def advance(self, cause: str) -> None:
+    def advance(self) -> None:
         """A slice of erasing, and one of evicting and closing segments to keep the budget."""
         self._slices.run()
         self.releases += self.is_shrinking
         self.is_shrinking, left = False, SLICE
-        self.trim(cause)
+        self.trim()
         while self.mapped > self.capacity and left > 0:
             if cost := self._shed_segment(left):
                 left -= cost
             elif self.is_shrinking or self.mapped - self.held > self._largest_segments():
                 return  # There is room enough, or soon will be, but no segment is free of leases.
-            elif cost := self._evict_lowest(4 * MIB, cause):
+            elif cost := self._evict_lowest(4 * MIB, self.cause):
                 left -= cost + SEGMENT_COST // 8
             else:
                 return
