@@ -1,12 +1,10 @@
 """A map from block keys that never resizes all at once. The keeper's loop owns each."""
 
 from collections.abc import Iterable, Sequence
-from operator import itemgetter
 from typing import Generic, TypeVar
 
 PARTS = 256  # By a key's first byte.
 V = TypeVar("V")
-_first_byte = itemgetter(0)
 
 
 class KeyMap(Generic[V]):
@@ -31,7 +29,8 @@ class KeyMap(Generic[V]):
         return self.parts[key[0]].get(key)
 
     def get_all(self, keys: Sequence[bytes]) -> list[V | None]:
-        return list(map(dict.get, map(self.parts.__getitem__, map(_first_byte, keys)), keys))
+        parts = self.parts
+        return [parts[key[0]].get(key) for key in keys]
 
     def held(self, keys: Sequence[bytes]) -> list[V]:
         return list(filter(None, self.get_all(keys)))

@@ -11,7 +11,7 @@ from ...tiers.ram.tier import RamTier
 from .leases import Leases
 from .peer import Peer
 from .sharing import Sharing
-from .write_behind import WriteBehind
+from .write_behind import Offer, WriteBehind
 
 
 class Cache:
@@ -77,19 +77,21 @@ class Cache:
             return
         keys, namespace, reach = request.keys, pool.layout.namespace, peer.reach(request.reach)
         self.ram.request_ended(pool, keys, request.reused)
-        widened = {block for block in pool.held(keys) if block.reach < reach}
+        blocks = pool.blocks.get_all(keys)
+        widened = {block for block in blocks if block and block.reach < reach}
         for each in widened:
             each.widen_reach(reach)
         self.stats.journal.note(namespace, (block.key for block in widened))
         if reach is not Reach.ANY:
             return
-        saved = self.store.contains(namespace, keys)
-        for position, block in enumerate(pool.blocks.get_all(keys)):
+        saved, offers = self.store.contains(namespace, keys), list[Offer]()
+        for position, block in enumerate(blocks):
             if block is None or saved[position]:
                 continue
             reused = position < request.reused
             if block in widened or (reused and (request.worked or not block.lapsed)):
-                self.write_behind.offer([block], request.tag, position, reused)
+                offers.append((block, request.tag, position, reused))
+        self.write_behind.offer(pool, offers)
         self.write_behind.finish(request.tag, namespace, keys)
 
     def erase_saved(self, erasure: Erasure) -> None:

@@ -15,7 +15,7 @@ from ...tiers.ram.pool import CachedBlock, NamespacePool
 from ...tiers.ram.tier import RamTier
 from .peer import Peer
 from .reads import Read, Reads
-from .write_behind import WriteBehind
+from .write_behind import Offer, WriteBehind
 
 WAIT_SECONDS = 8.0  # For room, or for another worker's store.
 STEP_SECONDS = 60.0  # The longest step that a store waits out.
@@ -157,13 +157,14 @@ class Leases:
         if not whole:
             self._ram.renew_grace(list(lease.filling.values()))
             return
+        offers: list[Offer] = []
         for span, blocks in lease.blocks_by_span():
             reach = lease.peer.reach(span.reach)
-            if reach > Reach.PRIVATE and span.tag not in self.banned:
-                for block in blocks:
-                    block.widen_reach(reach)
+            for position, block in enumerate(blocks if span.tag not in self.banned else ()):
+                block.widen_reach(reach)
                 if reach is Reach.ANY:
-                    self._write_behind.offer(blocks, span.tag, span.position, reused=False)
+                    offers.append((block, span.tag, span.position + position, False))
+        self._write_behind.offer(lease.pool, offers)
         self._ram.touch([block for block in lease.blocks or () if not block.dropped])
         self._stats.journal.note(lease.pool.layout.namespace, (block.key for block in whole))
 
@@ -325,10 +326,10 @@ class Leases:
             return
         (span,), pool, bit = lease.spans, lease.pool, 1 << lease.shard
         extents: dict[bytes, Extent] = {}
-        if lease.may_use_store(span):
+        held = lease.blocks or pool.blocks.get_all(span.keys)
+        if lease.may_use_store(span) and not all(x and not x.missing & bit for x in held):
             found = self._store.contains(pool.layout.namespace, span.keys, readable=True)
             extents = {key: x for key, x in zip(span.keys, found, strict=True) if x}
-        held = lease.blocks or pool.blocks.get_all(span.keys)
         for key, block in zip(span.keys, held, strict=True):
             if key not in extents and (block is None or block.lacks(bit)):
                 self._refuse(lease, "the copy is gone")

@@ -1,6 +1,7 @@
 """Reads from the store into leased slots, on the keeper's loop. A load's ranks share each read."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -37,8 +38,8 @@ class Read:
 
     def end(self, outcome: Outcome) -> None:
         for block in self.blocks:
-            if others := [other for other in self.by_block.pop(block) if other is not self]:
-                self.by_block[block] = others
+            if len(reads := self.by_block.pop(block)) > 1:
+                self.by_block[block] = [other for other in reads if other is not self]
         if outcome is Outcome.DONE:
             self.ram.restored(self.blocks, self.shards)
         elif outcome is Outcome.UNAVAILABLE:  # The read may hang on, so free the keys.
@@ -60,14 +61,14 @@ class Reads:
     def start(self, extents: dict[bytes, Extent], blocks: list[CachedBlock], bit: int) -> None:
         """For those that lack this shard, and aren't getting it."""
         mask = -1 if self._ram.limit >= SHARED_FROM_BUFFERS * self._ram.buffer else bit
-        lacking = [block for block in blocks if block.lacks(bit)]
-        for extent, first, own in _stretches(lacking, extents, lambda block: block.lacks(mask)):
-            read = Read(self._ram, self._by_block, own, own[0].lacks(mask))
-            self._ram.lease(own)  # The read may outlast the leases that asked for it.
-            for block in own:
-                block.begin_fill(read.shards)
-                self._by_block.setdefault(block, []).append(read)
-            self._store.read(extent, first, read)
+        for shards, alike in itertools.groupby(blocks, lambda block: block.lacks(mask)):
+            for extent, first, own in _stretches(list(alike) if shards & bit else [], extents):
+                read = Read(self._ram, self._by_block, own, shards)
+                for block in own:
+                    block.lease()  # The read may outlast the leases that asked for it.
+                    block.begin_fill(shards)
+                    self._by_block.setdefault(block, []).append(read)
+                self._store.read(extent, first, read)
 
     def of(self, blocks: list[CachedBlock], bit: int) -> set[Read]:
         reads = (read for block in blocks for read in self._by_block.get(block, ()))
@@ -75,15 +76,15 @@ class Reads:
 
 
 def _stretches(
-    blocks: list[CachedBlock], extents: dict[bytes, Extent], shards_of: Callable[[CachedBlock], int]
+    blocks: list[CachedBlock], extents: dict[bytes, Extent]
 ) -> Iterator[tuple[Extent, int, list[CachedBlock]]]:
     """Blocks that lie side by side in one extent, with the place of the first."""
     start = 0
     while start < len(blocks):
-        extent, shards = extents[blocks[start].key], shards_of(blocks[start])
+        extent = extents[blocks[start].key]
         first, end = extent.keys.index(blocks[start].key), start
         for key in extent.keys[first:]:
-            if end == len(blocks) or blocks[end].key != key or shards_of(blocks[end]) != shards:
+            if end == len(blocks) or blocks[end].key != key:
                 break
             end += 1
         yield extent, first, blocks[start:end]

@@ -16,6 +16,7 @@ GATHER_SECONDS = 2.0  # Decoding yields one block at a time; don't give each a f
 RUN_BYTES, RUN_BLOCKS = 32 * MIB, 1024
 MAX_BACKLOG = 16 * GIB
 MAX_PENDING_RUNS = 2048
+Offer = tuple[CachedBlock, int, int, bool]  # With its request's tag, its position, and `reused`.
 
 
 @dataclass(eq=False)
@@ -60,28 +61,28 @@ class WriteBehind:
     def pending_blocks(self) -> int:
         return len(self._pending)
 
-    def offer(self, blocks: Sequence[CachedBlock], tag: int, position: int, reused: bool) -> None:
+    def offer(self, pool: NamespacePool, offers: Sequence[Offer]) -> None:
         """The only way to the store. It takes whole blocks of reach `ANY` that aren't there yet."""
-        if not blocks or not (limit := self._store.limit):
+        if not offers or not (limit := self._store.limit):
             return
-        pool = blocks[0].pool
-        most = min(RUN_BYTES, limit // 8, self._ram.capacity // 2) // pool.block_bytes
-        saved = self._store.contains(pool.layout.namespace, [block.key for block in blocks])
-        for offset, block in enumerate(blocks):
+        size = min(RUN_BYTES, limit // 8, self._ram.capacity // 2)
+        most = min(size // pool.block_bytes, RUN_BLOCKS)
+        found = self._store.contains(pool.layout.namespace, [offer[0].key for offer in offers])
+        for (block, tag, position, reused), saved in zip(offers, found, strict=True):
             is_savable = block.reach is Reach.ANY and not (block.missing or block.dropped)
-            if not is_savable or saved[offset] or block in self._pending:
+            if not is_savable or saved or block in self._pending:
                 continue
             run = self._gathering.get(tag)
             if run is None or run.pool is not pool or run.reused != reused:
                 self._close([tag])
-                run = PendingRun(self, pool, tag, position + offset, reused, self._clock())
+                run = PendingRun(self, pool, tag, position, reused, self._clock())
                 self._gathering[tag] = run
             block.set_lapsed(False)
             block.lease()
             run.blocks.append(block)
             self._pending.add(block)
             self._backlog += pool.block_bytes
-            if len(run.blocks) >= min(most, RUN_BLOCKS):
+            if len(run.blocks) >= most:
                 self._close([tag])
 
     def _close(self, tags: Iterable[int]) -> None:

@@ -60,7 +60,8 @@ class CachedBlock(Ranked, eq=False, gc=False):
         return self.leases
 
     def widen_reach(self, reach: Reach) -> None:
-        self.reach = max(self.reach, reach)
+        if reach > self.reach:
+            self.reach = reach
 
     def set_lapsed(self, lapsed: bool) -> None:
         self.lapsed = lapsed

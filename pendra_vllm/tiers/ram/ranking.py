@@ -71,9 +71,11 @@ class Ranking(Generic[T]):
                 while cohort.items[-1].cohort is not cohort:
                     cohort.items.pop()
 
+    def cohorts(self, bonus: float) -> Iterable[Cohort[T]]:
+        return heapq.merge(*self.queues, key=lambda cohort: cohort.clock + bonus * cohort.proven)
+
     def lowest_first(self, bonus: float) -> Iterator[T]:
-        for cohort in heapq.merge(*self.queues, key=lambda b: b.clock + bonus * b.proven):
-            yield from cohort.lowest_first()
+        return (item for cohort in self.cohorts(bonus) for item in cohort.lowest_first())
 
     def unused_since(self, time: float) -> Iterator[T]:
         for queue in self.queues:

@@ -149,12 +149,13 @@ class RamTier:
     def _evictable(self, cause: str) -> Iterator[tuple[int, CachedBlock]]:
         """Each with how many were passed over so far. Under pressure, plainly the oldest first."""
         settled, passed = self._clock() - SHARD_GRACE_SECONDS, 0
-        for block in self._ranking.lowest_first(self._tuner.bonus * self.limit * (cause == "full")):
-            assert block.cohort is not None
-            if not block.leases and (not block.missing or block.cohort.used_at < settled):
-                yield passed, block
-            else:
-                passed += 1
+        for cohort in self._ranking.cohorts(self._tuner.bonus * self.limit * (cause == "full")):
+            left, has_settled = cohort.staying, cohort.used_at < settled
+            for block in itertools.filterfalse(attrgetter("leases"), reversed(cohort.items)):
+                if block.cohort is cohort and (has_settled or not block.missing):
+                    left -= 1
+                    yield passed, block
+            passed += left
 
     def _evict_lowest(self, size: int, cause: str, most: int = SLICE) -> int:
         """Returns how many went."""
