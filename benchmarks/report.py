@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from itertools import tag
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,7 @@ def _figure(value: float) -> str:
 
 def _pooled(starts: Sequence[Samples]) -> Samples:
     pooled: Samples = {}
-    for key, values in tag.from_iterable(start.items() for start in starts):
+    for key, values in chain.from_iterable(start.items() for start in starts):
         pooled.setdefault(key, []).extend(values)
     return pooled
 

@@ -33,7 +33,7 @@ from pendra_vllm.tiers.disk.store import DiskStore
 
 from .audit import audit, values_of
 from .engines import LAYOUTS, Worker, content
-from .fakes import DISK_FAULTS, Drive, Jobs, Killed
+from .fakes import DISK_FAULTS, UNREADABLE, Drive, Jobs, Killed
 
 OPERATIONS_PER_SEED = 5000
 MEMORY = 10 * GIB
@@ -419,7 +419,7 @@ class World:
             with contextlib.suppress(Killed, OSError):
                 lane == "write" and work()
         self.check_disk_use()
-        self.drive.fault = None
+        self.drive.fault = self.random.choice((None, None, *UNREADABLE))  # For its first scan.
         self.close()
         self.start_keeper()
 

@@ -158,6 +158,7 @@ class Folders:
             self._context.jobs.run("drive", resolve, partial(self._resolved, cache_dir))
         for place in self.places.values():
             index, in_use = place.index, place is self._current and (wanted or keep_open)
+            in_use |= place.looking_since is not None  # A thread has its descriptor.
             if index and not (in_use or index.size or index.busy or index.scanner.unreadable):
                 self._close(place)  # With nothing to expire, another keeper may have it.
             self._look(place)
