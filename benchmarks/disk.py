@@ -22,7 +22,7 @@ from vllm.v1.kv_offload.base import GPULoadStoreSpec
 from xxhash import xxh3_64_digest
 
 from pendra_vllm.engine.connector.jobs import LoadOrder
-from pendra_vllm.engine.connector.scheduler.batches import Batches, Offer
+from pendra_vllm.engine.connector.scheduler.stores.batches import Batches, Offer
 from pendra_vllm.engine.connector.worker.loads import DISK_STEP_BYTES, STEPS_AHEAD, Loads
 from pendra_vllm.engine.connector.worker.stores import Stores
 from pendra_vllm.ipc import protocol as p

@@ -1,74 +1,31 @@
-"""Replays a trace through the real index and eviction code, beside LRU, vLLM's ARC and the optimum.
+"""Replays a trace through the real index and policy, beside LRU and the optimum.
 
-A trace has a JSON object on each line, whose `hash_ids` name a prompt's blocks in order.
+A trace has a JSON object on each line, in Mooncake's format: `hash_ids` name a prompt's blocks in
+order. `timestamp` (ms), `input_length` and `output_length` (tokens) are used if they are there.
 """
 
 import argparse
-import hashlib
+import contextlib
 import heapq
 import json
+import lzma
 import math
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from pendra_vllm.rules.keys import SlotLayout
-from pendra_vllm.rules.units import PAGE
-from pendra_vllm.tiers.context import TierStats
-from pendra_vllm.tiers.ram.pool import NamespacePool
-from pendra_vllm.tiers.ram.segment import Segment
-from pendra_vllm.tiers.ram.tier import RamTier
+from pendra_vllm.rules.units import DAY
 
 from . import measure
+from .replay import Replay, Request, leading
 
-Trace = Sequence[Sequence[int]]
+Trace = Sequence[Request]
 
 
 class Policy(Protocol):
-    def serve(self, blocks: Sequence[int]) -> int:
-        """Returns how many at the start were held, then takes all of them in."""
-
-
-def key_of(block: object) -> bytes:
-    return hashlib.sha256(str(block).encode()).digest()[:24]
-
-
-def _leading(held: Sequence[bool]) -> int:
-    return [*held, False].index(False)
-
-
-class NobodyMaps:
-    """No page of a segment is ever touched, so it takes no memory."""
-
-    def segment_added(self, pool: NamespacePool, segment: Segment) -> None:
-        pass
-
-    def segment_removed(self, pool: NamespacePool, segment: Segment) -> None:
-        segment.close()
-
-
-class Pendra:
-    def __init__(self, capacity: int) -> None:
-        self.ram = RamTier(lambda: 0.0, TierStats(), NobodyMaps())
-        self.ram.limit = capacity * PAGE
-        self.pool = self.ram.pool_for(SlotLayout("trace", "trace", "trace", (PAGE,)))
-
-    def serve(self, blocks: Sequence[int]) -> int:
-        return self.serve_keys(list(map(key_of, blocks)))
-
-    def serve_keys(self, keys: list[bytes]) -> int:
-        """The calls that the keeper makes for a lookup, a store and a request's end."""
-        ram, pool = self.ram, self.pool
-        hits = _leading([key in pool.blocks for key in keys])
-        ram.touch(pool.held(keys))
-        absent = [key for key in keys[: ram.limit // PAGE] if key not in pool.blocks]
-        measure.require(ram.make_room(pool, len(absent)), "no room could be made")
-        ram.add(pool, [dict.fromkeys(absent, b"")])
-        for block in pool.held(absent):
-            block.landed(pool.all_shards)
-        ram.request_ended(pool, keys, hits)
-        return hits
+    def serve(self, request: Request) -> int:
+        """Returns how many of its first blocks were held, then takes all of them in."""
 
 
 class Lru:
@@ -77,9 +34,9 @@ class Lru:
     def __init__(self, capacity: int) -> None:
         self._capacity, self._held = capacity, OrderedDict[int, None]()
 
-    def serve(self, blocks: Sequence[int]) -> int:
-        hits = _leading([block in self._held for block in blocks])
-        for block in reversed(blocks):
+    def serve(self, request: Request) -> int:
+        hits = leading(block in self._held for block in request.blocks)
+        for block in reversed(request.blocks):
             self._held[block] = None
             self._held.move_to_end(block)
         while len(self._held) > self._capacity:
@@ -95,13 +52,13 @@ class Optimum:
         self._uses: dict[int, deque[int]] = defaultdict(deque)
         self._held: dict[int, float] = {}
         self._furthest: list[tuple[float, int, int]] = []
-        for turn, blocks in enumerate(trace):
-            for block in blocks:
+        for turn, request in enumerate(trace):
+            for block in request.blocks:
                 self._uses[block].append(turn)
 
-    def serve(self, blocks: Sequence[int]) -> int:
-        hits = _leading([block in self._held for block in blocks])
-        for depth, block in enumerate(blocks):
+    def serve(self, request: Request) -> int:
+        hits = leading(block in self._held for block in request.blocks)
+        for depth, block in enumerate(request.blocks):
             (uses := self._uses[block]).popleft()
             self._held[block] = uses[0] if uses else math.inf
             heapq.heappush(self._furthest, (-self._held[block], -depth, block))
@@ -113,25 +70,73 @@ class Optimum:
 
 
 def hit_rate(policy: Policy, trace: Trace) -> float:
-    return sum(map(policy.serve, trace)) / sum(map(len, trace))
+    return sum(map(policy.serve, trace)) / sum(len(request.blocks) for request in trace)
+
+
+def replay(trace: Trace, *arguments: float, **options: bool) -> Counter[str]:
+    """The blocks that each tier served."""
+    with contextlib.closing(Replay(*arguments, **options)) as pendra:
+        hit_rate(pendra, trace)
+        return pendra.hits
+
+
+def read_trace(path: Path, block_tokens: int) -> list[Request]:
+    with (lzma.open if path.suffix == ".xz" else open)(path, "rt", encoding="utf-8-sig") as file:
+        rows = [json.loads(line) for line in file if line.strip()]
+    return [
+        Request(
+            row.get("timestamp", 1000 * number) / 1000,
+            row["hash_ids"],
+            row.get("input_length", len(row["hash_ids"]) * block_tokens),
+            row.get("output_length", 0),
+        )
+        for number, row in enumerate(rows)
+    ]
+
+
+def _ram_row(trace: Trace, pool: int, ram: int, block_tokens: int) -> list[str]:
+    """Behind an LRU pool, a mirror is one LRU of the larger size, and spilling one of their sum."""
+    rates = [hit_rate(Lru(size), trace) for size in (pool, max(pool, ram), pool + ram)]
+    blocks = sum(len(request.blocks) for request in trace)
+    rates.append(replay(trace, pool, ram, block_tokens).total() / blocks)
+    rates.append(hit_rate(Optimum(pool + ram, trace), trace))
+    return [f"{pool:,}", f"{ram:,}", *(f"{rate:.1%}" for rate in rates)]
+
+
+def _disk_rows(trace: Trace, pool: int, ram: int, block_tokens: int) -> list[list[str]]:
+    """All that may be written is a fifth of what is computed with no disk."""
+    blocks, rows = sum(len(request.blocks) for request in trace), []
+    budget = (blocks - replay(trace, pool, ram, block_tokens).total()) / 5
+    for days in (1 / 24, 9):
+        stretch = days * DAY / max(trace[-1].seconds - trace[0].seconds, 1)
+        slowed = [request._replace(seconds=request.seconds * stretch) for request in trace]
+        sizes = pool, ram, block_tokens, budget / (1 + days)
+        hits = [replay(slowed, *sizes, paced=paced)["DISK"] for paced in (False, True)]
+        ratio = f"{hits[1] / hits[0]:.2f}" if hits[0] else "-"
+        rows.append([f"{pool:,}", f"{ram:,}", f"{days:.2g}", *(f"{x:,}" for x in hits), ratio])
+    return rows
+
+
+def _sizes(text: str) -> tuple[int, int]:
+    pool, ram = map(int, text.split(":"))
+    return pool, ram
 
 
 def main() -> None:
-    from .vllm_manager import Arc
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
-    parser.add_argument("--blocks", type=measure.positive, nargs="+", default=[2000, 6000, 20000])
+    sizes = [(2700, 2700), (2700, 6100)]
+    parser.add_argument("--sizes", type=_sizes, nargs="+", default=sizes, metavar="POOL:RAM")
+    parser.add_argument("--block-tokens", type=measure.positive, default=512)
+    parser.add_argument("--disk", action="store_true", help="disk hits, on a small write budget")
     options = parser.parse_args()
-    lines = options.trace.read_text(encoding="utf-8-sig").splitlines()
-    trace = [json.loads(line)["hash_ids"] for line in lines if line.strip()]
-    rows = [["blocks", "Pendra", "LRU", "vLLM's ARC", "optimum", "Pendra / LRU"]]
-    for size in options.blocks:
-        policies = Pendra(size), Lru(size), Arc(size), Optimum(size, trace)
-        rates = [hit_rate(policy, trace) for policy in policies]
-        ratio = f"{rates[0] / rates[1]:.2f}" if rates[1] else "-"
-        rows.append([f"{size:,}", *(f"{rate:.2%}" for rate in rates), ratio])
-    measure.print_table(*rows)
+    trace, tokens = read_trace(options.trace, options.block_tokens), options.block_tokens
+    if options.disk:
+        rows = [row for sizes in options.sizes for row in _disk_rows(trace, *sizes, tokens)]
+        measure.print_table(["pool", "RAM", "days", "by arrival", "Pendra", "ratio"], *rows)
+    else:
+        heading = ["pool", "RAM", "pool alone", "mirror, LRU", "spill, LRU", "Pendra", "optimum"]
+        measure.print_table(heading, *(_ram_row(trace, *sizes, tokens) for sizes in options.sizes))
 
 
 if __name__ == "__main__":

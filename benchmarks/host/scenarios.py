@@ -16,7 +16,7 @@ from unittest.mock import patch
 import psutil
 from xxhash import xxh3_64_digest
 
-from pendra_vllm.engine.connector.scheduler import batches
+from pendra_vllm.engine.connector.scheduler.stores import batches
 from pendra_vllm.ipc import protocol as p
 from pendra_vllm.rules.keys import KEY_BYTES
 from pendra_vllm.rules.privacy import Reach

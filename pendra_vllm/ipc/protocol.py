@@ -113,6 +113,17 @@ class Attach(Message):
 class Lookup(Message):
     keys: Keys
     reach: Reach
+    tag: int = 0
+    read_from: Count | None = None  # The request may queue: read ahead, from this key on.
+
+
+class Cause(IntEnum):
+    """Why blocks are stored. All but the first are of a request that has ended."""
+
+    IN_USE = 0  # Just computed, or about to be needed.
+    SPILL = 1  # The pool is about to reuse them.
+    FLUSH = 2  # The pool is about to end.
+    WRITE = 3  # The keeper wants them for the disk. The pool keeps them.
 
 
 class Span(msgspec.Struct, array_like=True, gc=False):
@@ -123,6 +134,7 @@ class Span(msgspec.Struct, array_like=True, gc=False):
     tag: int
     position: Count  # How many of the request's keys come before these.
     salt: Salt
+    cause: Cause = Cause.IN_USE
 
 
 class Reserve(Message):
@@ -144,14 +156,31 @@ class Release(Message):
     lost: list[Count] = []  # But for the blocks at these places in the lease.
 
 
+class RequestStarted(Message):
+    """It waits no more, and its engine's pool now has these blocks too."""
+
+    keys: Keys
+    tag: int
+
+
 class RequestEnded(Message):
-    """A request has ended. It reused its first `reused` keys."""
+    """It reused its first `reused` keys. The reply is `Wanted`."""
 
     keys: Keys
     reach: Reach
     tag: int
     reused: Count
-    worked: bool
+    worked: bool  # It computed something on top of those.
+    pooled: bytes = b""  # A flag for each key: the pool has it, and will spill it.
+    prompt_keys: Count = MAX_KEYS
+    tokens: Count = 0
+    reply_tokens: Count = 0
+
+
+class PoolEnding(Message):
+    """The pool holds blocks of these requests, and is about to lose them. The reply is `Order`."""
+
+    tags: Annotated[list[int], msgspec.Meta(max_length=MAX_KEYS)]
 
 
 class Invalidate(Message):
@@ -281,6 +310,16 @@ class Found(Message):
     reach: Reach  # What the settings leave of the request's.
     disk_rate: float | None  # Bytes a second, if it has been read lately.
     ram_blocks: int = 0  # How many the tier may hold.
+    room: int = MAX_KEYS  # How many more to store as they are computed. The rest wait for a spill.
+    read_ahead: int = 0  # Of those on the disk, how many are in RAM already.
+
+
+class Wanted(Message):
+    places: list[int]  # Of the keys that the pool is to store now, for the disk.
+
+
+class Order(Message):
+    places: list[int]  # Of the tags, the most valuable first.
 
 
 class Changes(Message):
@@ -342,10 +381,13 @@ class Alive(Message):
 
 
 _Joining = Hello | Attach | Report | Unmapped | Erased
-_Caching = Lookup | Reserve | Fetch | Release | RequestEnded | Invalidate | GetChanges
-Request = _Joining | _Caching | Clear | MakeRoom | Reload | GetStatus | Stop
+_Caching = Lookup | Reserve | Fetch | Release | Invalidate | GetChanges
+_Using = RequestStarted | RequestEnded | PoolEnding
+Request = _Joining | _Caching | _Using | Clear | MakeRoom | Reload | GetStatus | Stop
 Push = Map | Unmap | Alive | Erase | SettingsUpdate
-Reply = Welcome | Refused | Done | Cleared | Found | Changes | Granted | Status | Push
+Reply = (
+    Welcome | Refused | Done | Cleared | Found | Wanted | Order | Changes | Granted | Status | Push
+)
 DAMAGED = "a saved copy is damaged"
 
 M = TypeVar("M", bound=Message)

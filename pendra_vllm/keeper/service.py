@@ -45,8 +45,7 @@ class Service:
         self.cache.peers[peer] = None
 
     def disconnect(self, peer: Peer) -> None:
-        del self.cache.peers[peer]
-        self.cache.leases.disconnect(peer)
+        self.cache.disconnect(peer)
         self._followers.forget(peer)
 
     def handle(self, peer: Peer, id: int, message: p.Request) -> None:
@@ -68,8 +67,12 @@ class Service:
                 peer.reply(id, p.Done())
             case p.Lookup():
                 cache.lookup(peer, id, _pool_of(peer), message)
+            case p.RequestStarted():
+                cache.request_started(peer, _pool_of(peer), message)
             case p.RequestEnded():
-                cache.request_ended(peer, _pool_of(peer), message)
+                peer.reply(id, p.Wanted(cache.request_ended(peer, _pool_of(peer), message)))
+            case p.PoolEnding():
+                peer.reply(id, p.Order(cache.pool_ending(peer, message.tags)))
             case p.Report():
                 peer.report = message
                 self._reported.record(peer.engine_id, message)
@@ -175,12 +178,15 @@ class Service:
         if request.shard is not None and request.numa_node is not None:
             pool.nodes[request.shard] = Node(request.numa_node, request.cores)
         peer.pins, peer.spans_hosts = request.pins, request.spans_hosts
+        pool.spans_hosts |= request.spans_hosts
+        if peer.is_scheduler:
+            self.cache.read_ahead.after_restart(peer, pool)
         for segment in pool.owners:
             self.cache.sharing.share(peer, segment)
         self.governor.attached(peer, layout, starting=not request.again)
 
     def advance(self) -> None:
-        self.cache.advance(hurry=self.stop_by is not None)
+        self.cache.advance(is_stopping=self.stop_by is not None)
         for reply in list(self._deferred):
             self._resume(reply)
         if self.governor.has_work:

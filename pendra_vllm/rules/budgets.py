@@ -145,20 +145,27 @@ def daily_writes(settings: Settings, drive: Capacity | None) -> float:
 class WriteBudget:
     """A bucket that holds one day's writes and drains in a day."""
 
-    KEPT_FOR_REUSED = 0.1
+    UNRATIONED, FIRST_SHARE = 0.25, 0.3  # Of the bucket, and then of the traffic.
 
     daily: float = math.inf
     spent: float = 0.0
     spent_at: float = 0.0
 
-    def allowance(self, now: float, reused: bool) -> float:
-        """Bytes that may be written now. The last tenth goes to reused prefixes alone."""
+    def allowance(self, now: float) -> float:
+        """Bytes that may be written now."""
         if self.daily == math.inf:
             return math.inf
         drained = max(now - self.spent_at, 0) * self.daily / DAY
         self.spent = max(min(self.spent, self.daily) - drained, 0)
         self.spent_at = max(now, self.spent_at)
-        return self.daily * (1 if reused else 1 - self.KEPT_FOR_REUSED) - self.spent
+        return self.daily - self.spent
+
+    def share(self, now: float) -> float:
+        """Of the traffic, to write. It falls as the bucket fills, until writes match the drain."""
+        if self.daily == math.inf or not self.daily:
+            return float(bool(self.daily))
+        left = max(self.allowance(now), 0) / self.daily / (1 - self.UNRATIONED)
+        return 1 if left >= 1 else self.FIRST_SHARE * math.sqrt(left)
 
     def spend(self, size: int) -> None:
         if self.daily != math.inf:

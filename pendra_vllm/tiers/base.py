@@ -41,7 +41,6 @@ class Transfer(Protocol):
 
 class Write(Transfer, Protocol):
     position: int  # Of its first block in the prompt.
-    reused: bool
 
     def extent(self) -> Extent: ...
 
@@ -79,6 +78,10 @@ class Store(Protocol):
         """Bytes a second, if it has been read lately."""
 
     @property
+    def write_share(self) -> float:
+        """The share of the traffic that its write budget can take just now."""
+
+    @property
     def has_work(self) -> bool:
         """Whether `advance` is due at once."""
 
@@ -89,8 +92,17 @@ class Store(Protocol):
 
     def keys(self, namespace: str, first_byte: int) -> Iterable[bytes]: ...
 
-    def read(self, extent: Extent, first: int, transfer: Transfer) -> None:
-        """Fills the slots from the extent's block `first` on, and verifies them."""
+    def recent(self, namespace: str) -> Sequence[tuple[Extent, float]]:
+        """Some thousands of the last used, with their times: newest first, heads before tails."""
+
+    def read(self, extent: Extent, first: int, transfer: Transfer, ahead: bool = False) -> None:
+        """Fills the slots from the extent's block `first` on, and verifies them.
+
+        A read `ahead` doesn't put its expiry off.
+        """
+
+    def was_read(self, namespace: str, keys: Sequence[bytes]) -> None:
+        """What was read ahead has been used."""
 
     def write(self, write: Write, urgent: bool) -> tuple[int, str] | None:
         """How many of its first blocks it takes, and why no more. None means "ask again later"."""

@@ -200,7 +200,9 @@ SCHEDULERS_OWN = [
         for name in (
             "requests.Requests.admit lookups.Lookups.ask lookups.Lookups.poll "
             "block_keys.BlockKeys.keys_before load_cost.LoadCostModel.load_began "
-            "load_cost.LoadCostModel.step_ended batches.Batches.add batches.Batches.take"
+            "load_cost.LoadCostModel.step_ended stores.batches.Batches.add "
+            "stores.batches.Batches.take stores.owners.Owners.reused stores.owners.Owners.finished "
+            "stores.spills.Spills.gather stores.spills.Spills.flush"
         ).split()
     ),
     *(f"telemetry.stats.EngineStats.{name}" for name in ("started", "admitted", "load_ended")),
@@ -315,7 +317,7 @@ def test_nothing_is_pinned_while_the_pool_is_released_for_a_sleep(host, on_card)
 
 def test_a_request_may_take_the_id_of_one_whose_store_is_pending(on_card, monkeypatch):
     monkeypatch.setattr("tests.support.engine._ids", itertools.repeat("same"))
-    monkeypatch.setattr("pendra_vllm.engine.connector.scheduler.batches.GATHER_SECONDS", 60)
+    monkeypatch.setattr("pendra_vllm.engine.connector.scheduler.stores.batches.GATHER_SECONDS", 60)
     with on_card() as engine:
         engine.cards[0].store_delay, prompts = 0.3, [prompt("same 1"), prompt("same 2")]
         request = engine.add(prompts[0])

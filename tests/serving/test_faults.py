@@ -183,6 +183,7 @@ def test_an_external_reset_under_a_hung_write_costs_no_ram_hit(server):
     host.restart_keeper()
     with hung_writes(host, lambda: server.complete(prompt("opens a bin", 100))):
         server.complete(prompt("hangs", 100))
+        server.finish_stores()  # The write then begins.
         eventually(lambda: host.status().pending_writes)
         server.reset_pool(reset_external=True)
         assert host.status().pending_writes, "the write still hangs"

@@ -13,7 +13,9 @@ def values_of(keymap):
 def audit(cache, disk):
     ram, leases, write_behind = cache.ram, cache.leases, cache.write_behind
     indexed = [block for pool in ram.pools.values() for block in values_of(pool.blocks)]
-    assert Counter(indexed) == Counter(ram._ranking.lowest_first(0))
+    assert Counter(indexed) == Counter(
+        x for each in ram._ranking.oldest_first() for x in each.lowest_first()
+    )
     assert ram.held == sum(block.pool.block_bytes for block in indexed)
     assert ram.mapped == sum(s.size for pool in ram.pools.values() for s in pool.owners)
 
@@ -35,6 +37,7 @@ def audit(cache, disk):
         assert not filling[block] & shards, "two fill one slot"
         filling[block] |= shards
     known = Counter(block for holder in holders for block in holder.blocks or ())
+    known += Counter(block for _, blocks in cache.read_ahead.placed for block in blocks)
     for pool in ram.pools.values():
         assert pool.free_slots == sum(len(segment.free) for segment in pool.owners)
         for segment, owners in pool.owners.items():

@@ -90,7 +90,7 @@ class Drive:
 
             def scan_bin(self, name, is_known, stale_before):
                 drive._sometimes_fail()
-                self.may_discard = stale_before > 2e9  # A `clear` of everything.
+                self.stale_before = stale_before  # What can't be read still expires.
                 return super().scan_bin(name, is_known, stale_before)
 
             def _describe(self, name):
@@ -100,8 +100,11 @@ class Drive:
             def delete(self, names, bins=()):
                 if not bins:
                     drive._fail_if("read-only")
-                elif not self.may_discard:
+                else:
                     good = {name for name in names if name.endswith(".kv")} - drive.damaged
+                    good = [
+                        x for x in good if (self._runs / x).stat().st_mtime >= self.stale_before
+                    ]
                     assert not good, "a scan deleted a good file"
                 super().delete(names, bins)
 

@@ -13,6 +13,7 @@ from .world import simulate
 def test_the_invariants_hold(seed):
     counts = simulate(seed)
     assert min(counts[name] for name in ("blocks stored", "blocks loaded", "blocks written")) > 50
+    assert counts["spills"] > 50
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import random
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
 from unittest.mock import patch
 
@@ -51,7 +51,10 @@ WEIGHTS = {
     "store": 140,
     "load": 140,
     "finish_loan": 300,
-    "end_request": 50,
+    "end_request": 60,
+    "spill": 80,
+    "start_request": 20,
+    "end_pool": 4,
     "run_job": 250,
     "tick": 80,
     "housekeep": 60,
@@ -100,6 +103,7 @@ class World:
             lambda: self.now, lambda: self.now + self.wall_ahead, self.jobs, TierStats()
         )
         self.disk = DiskStore(context, self.drive, [self.home / "kvcache"])
+        self.ended, self.banned = deque(maxlen=20), set()
         self.cache, self.written_at = Cache(context, self.disk), {}
         host = Readings(self.home, lambda: self.read_memory(), self.read_settings_file)
         self.service = Service(self.cache, Governor(self.cache, self.disk, host, {}))
@@ -189,9 +193,40 @@ class World:
         for worker in engine:
             worker.borrow(p.Reserve([p.Span(*span) for span in spans]))
 
+    def spill(self):
+        """With no request: of one that has ended, long ago perhaps, or been erased since."""
+        if self.ended:
+            engine, (keys, private, tag) = (
+                self.random.choice(self.engines),
+                self.random.choice(self.ended),
+            )
+            first, cause = self.random.randrange(len(keys)), self.random.choice(list(p.Cause)[1:])
+            family = tag % 100 // 10
+            if tag // 100 == self.erasures[family]:
+                self.sent(engine[0], keys)
+            elif tag not in self.banned:  # An engine forgets it, or has had this keeper ban it.
+                return
+            reach = Reach.PRIVATE if private else Reach.ANY
+            self.counts["spills"] += 1
+            for worker in engine:
+                worker.borrow(
+                    p.Reserve([p.Span(keys[first:], reach, tag, first, bytes([family]), cause)])
+                )
+
+    def start_request(self):
+        keys, _, tag = self.request()
+        self.schedulers[self.random.choice(self.engines)[0]].call(p.RequestStarted(keys, tag))
+
+    def end_pool(self):
+        tags = [tag for *_, tag in self.ended]
+        order = self.schedulers[self.random.choice(self.engines)[0]].call(p.PoolEnding(tags))
+        assert sorted(order.places) == list(range(len(tags)))
+
     def load(self):
-        engine, (keys, private, _) = self.random.choice(self.engines), self.request()
-        tiers = engine[0].call(p.Lookup(keys, Reach.PRIVATE if private else Reach.ANY)).tiers
+        engine, (keys, private, tag) = self.random.choice(self.engines), self.request()
+        lookup = p.Lookup(keys, Reach.PRIVATE if private else Reach.ANY, tag)
+        lookup.read_from = self.random.choice((None, None, 0, 3))
+        tiers = engine[0].call(lookup).tiers
         self.sent(
             engine[0], [key for key in keys if (engine[0].layout.namespace, key) not in self.gone]
         )
@@ -201,7 +236,10 @@ class World:
         hit = len(tiers.split(b"\0")[0]) + (self.random.random() < 0.05)
         for worker in engine if hit else ():
             reads = self.reads_asked()
-            alone = not self.cache.leases.waiting
+            ahead = self.cache.read_ahead
+            alone = not (
+                self.cache.leases.waiting or ahead._unread or ahead._restarts or ahead.placed
+            )
             worker.borrow(p.Fetch(keys[:hit], Reach.PRIVATE if private else Reach.ANY))
             if alone and not self.allows_disk(worker, private):
                 assert self.reads_asked() == reads, "a private request read the disk"
@@ -225,19 +263,19 @@ class World:
             self.finish(*self.random.choice(loans), self.random.random() > 0.03, lost)
 
     def end_request(self):
-        worker, (keys, private, tag) = self.random.choice(self.engines)[0], self.request()
-        self.named(worker, keys, private)
-        self.sent(worker, keys)
-        reused = self.random.randint(0, len(keys))
-        worker.call(
-            p.RequestEnded(
-                keys,
-                Reach.PRIVATE if private else Reach.ANY,
-                tag,
-                reused,
-                self.random.random() < 0.5,
-            )
-        )
+        engine, (keys, private, tag) = self.random.choice(self.engines), self.request()
+        self.named(engine[0], keys, private)
+        self.sent(engine[0], keys)
+        self.ended.append((keys, private, tag))
+        reach, reused = Reach.PRIVATE if private else Reach.ANY, self.random.randint(0, len(keys))
+        ended = p.RequestEnded(keys, reach, tag, reused, self.random.random() < 0.5)
+        ended.pooled = b"\1" * self.random.randint(0, len(keys))
+        ended.prompt_keys, ended.tokens = self.random.randint(0, 30), 200 * len(keys)
+        places = self.schedulers[engine[0]].call(ended).places
+        assert not places or self.allows_disk(engine[0], private), "a private block is wanted"
+        wanted, salt = [keys[place] for place in places], bytes([tag % 100 // 10])
+        for worker in engine if places else ():
+            worker.borrow(p.Reserve([p.Span(wanted, reach, tag, places[0], salt, p.Cause.WRITE)]))
 
     def run_job(self):
         jobs = self.jobs
@@ -385,6 +423,7 @@ class World:
         def cleared(result):
             self.sent_since = [other for other in self.sent_since if other is not since]
             self.counts["clears that failed" if result.problems else "clears"] += 1
+            self.banned.update(result.tags)
             if not result.problems:
                 families = range(7) if family is None else [family]
                 keys = {
@@ -525,6 +564,9 @@ def simulate(seed, operations=OPERATIONS_PER_SEED):
         patch("pendra_vllm.keeper.cache.changes.KEYS_AT_ONCE", 64),
         patch.multiple(FolderIndex, evict=evict, begin_file=begin_file),
         patch.object(budgets, "READY_PER_SHARD", 64 * KIB),
+        patch("pendra_vllm.rules.worth.LEAST_RETURNS", 20),
+        patch("pendra_vllm.tiers.history.REFRESH_REQUESTS", (8, 8)),
+        patch("pendra_vllm.tiers.history.USES", 64),
     ):
         try:
             world = World(seed, Path(home), counts)

@@ -22,8 +22,8 @@ def content(key, shard):
 class Blocks:
     """A `Transfer` and a `Write`, which checks the order of the store's calls."""
 
-    def __init__(self, keys, salt=b"", position=0, reused=False, shards=(0, 1), filled=True):
-        self.keys, self.salt, self.position, self.reused = tuple(keys), salt, position, reused
+    def __init__(self, keys, salt=b"", position=0, shards=(0, 1), filled=True):
+        self.keys, self.salt, self.position = tuple(keys), salt, position
         self.outcome, self.is_released = None, False
         self._slots = {shard: [memoryview(mmap.mmap(-1, SLOT)) for _ in keys] for shard in shards}
         for shard, slots in self._slots.items() if filled else ():
@@ -188,11 +188,29 @@ def test_it_keeps_to_its_cap_and_what_is_touched_goes_last(start):
     assert (long.cause, held(rig, "long", 100)) == ("too_long", long.taken) and long.taken
 
 
-def test_it_keeps_to_its_write_budget_and_the_last_of_it_is_for_reused_prefixes(start):
+def test_it_keeps_to_its_write_budget_and_says_how_much_it_can_take(start):
     rig = start(writes="2MiB")
+    assert rig.store.write_share == 1
     assert [write(rig, number).cause for number in range(40)][-1] == "write_budget"
-    assert (write(rig, "new").taken, write(rig, "reused", reused=True).taken) == (0, 4)
+    assert write(rig, "new").taken == 0 and rig.store.write_share < 0.05
     assert rig.stats.disk_written_bytes <= 2**21
+
+
+def test_reading_ahead_puts_no_expiry_off_until_the_copy_is_used(start):
+    rig = start()
+    for name in "abc":
+        write(rig, name)
+    rig.store.touch(LAYOUT.namespace, keys_of("b", 4))
+    recent = [extent for extent, _ in rig.store.recent(LAYOUT.namespace)]
+    assert [list(extent.keys) for extent in recent] == [keys_of(name, 4) for name in "bca"]
+    assert not rig.store.recent("another")
+    rig.ahead += 100
+    for extent in recent:
+        rig.store.read(extent, 0, blocks := Blocks(extent.keys, filled=False), ahead=True)
+        assert rig.until(lambda blocks=blocks: blocks.is_released) and blocks.is_right()
+    rig.store.was_read(LAYOUT.namespace, keys_of("c", 4))
+    rig.store.expire(50)
+    assert [held(rig, name) for name in "abc"] == [0, 0, 4]
 
 
 def test_a_copy_expires_unless_it_is_read_and_a_discarded_one_goes(start):

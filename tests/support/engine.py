@@ -102,6 +102,7 @@ class Engine:
             reports = {(0, i): each.get_handshake_metadata() for i, each in enumerate(self.workers)}
             self.connector.set_xfer_handshake_metadata_pp_aware(reports)
             session = self.connector.side.session
+            session.save_now = lambda *args: [each.worker.save_now(*args) for each in self.workers]
             eventually(lambda: session.client.connection, what="the scheduler's connection")
         self.step()
 
@@ -115,10 +116,10 @@ class Engine:
     def await_output(self):
         """Of the oldest step in flight."""
 
-    def add(self, tokens, private=False, max_tokens=1):
+    def add(self, tokens, private=False, max_tokens=1, **fields):
         verdict = {guard.VERDICT: "private" if private else "public"}
         params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=verdict)
-        request = Request(str(next(_ids)), tokens, params, None, block_hasher=self.hasher)
+        request = Request(str(next(_ids)), tokens, params, None, block_hasher=self.hasher, **fields)
         self.scheduler.add_request(request)
         return request
 

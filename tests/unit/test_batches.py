@@ -13,7 +13,11 @@ steps = st.tuples(st.lists(st.lists(blocks, min_size=1, max_size=9), max_size=3)
 
 @given(st.lists(st.tuples(steps, st.booleans())), st.integers(1, 7))
 def test_any_offers_and_overwrites(script, lease_blocks):
-    from pendra_vllm.engine.connector.scheduler.batches import MIN_LEASE_BYTES, Batches, Offer
+    from pendra_vllm.engine.connector.scheduler.stores.batches import (
+        MIN_LEASE_BYTES,
+        Batches,
+        Offer,
+    )
 
     batches, offered, sent, ended = Batches(ranks=2), [], [], []
     batches.slot_bytes = MIN_LEASE_BYTES // lease_blocks

@@ -132,21 +132,24 @@ def test_daily_writes():
     assert 0 < budgets.daily_writes(settings(), None) < math.inf
 
 
-@given(st.lists(st.tuples(st.integers(0, 3 * DAY), st.integers(0, 2 * GB), st.booleans())))
+@given(st.lists(st.tuples(st.integers(0, 3 * DAY), st.integers(0, 2 * GB))))
 def test_no_span_of_time_sees_more_than_a_days_burst_plus_the_rate(steps):
     budget, now, writes = WriteBudget(GB), 0, []
-    for pause, wanted, reused in steps:
+    for pause, wanted in steps:
         now += pause
-        size = max(min(wanted, int(budget.allowance(now, reused))), 0)
+        size = max(min(wanted, int(budget.allowance(now))), 0)
         budget.spend(size)
         writes.append((now, size))
         for first, (since, _) in enumerate(writes):
             assert sum(size for _, size in writes[first:]) <= GB + (now - since) * GB / DAY + 1
 
 
-def test_the_whole_budget_is_usable_and_its_end_goes_to_reused_prefixes():
-    budget = WriteBudget(GB)
-    assert budget.allowance(0, reused=True) == GB
-    budget.spend(int(0.95 * GB))
-    assert budget.allowance(0, reused=False) <= 0 < budget.allowance(0, reused=True)
-    assert budget.allowance(DAY / 2, reused=True) == pytest.approx(0.55 * GB)
+def test_the_whole_budget_is_usable_and_less_is_written_as_it_runs_out():
+    budget, shares = WriteBudget(GB), []
+    assert budget.allowance(0) == GB
+    for _ in range(11):
+        shares.append(budget.share(0))
+        budget.spend(GB // 10)
+    assert shares[:3] == [1, 1, 1] and shares[-1] == 0
+    assert shares[2:] == sorted(set(shares[2:]), reverse=True)
+    assert budget.allowance(DAY / 2) == pytest.approx(0.5 * GB)

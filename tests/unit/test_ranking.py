@@ -1,38 +1,52 @@
-"""The batched order of use, beside a plain list."""
+"""The orders in which copies leave, each beside a plain list."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
+from pendra_vllm.rules.worth import Kind, Part
 from pendra_vllm.tiers.disk.order import Order
+from pendra_vllm.tiers.history import Use
 from pendra_vllm.tiers.ram.ranking import Ranked, Ranking
+
+
+def density(kind, seconds):
+    """It rises with age, and then falls."""
+    return -abs(seconds - 10.25 * kind.turn) + 10_000
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_it_orders_items_as_a_list_would_and_keeps_few_that_have_left(seed):
-    generator, ranking = random.Random(seed), Ranking()
-    items, places = (
-        [Ranked() for _ in range(60)],
-        {},
-    )  # Whether each is proven, and when it was used.
+    draw, ranking = random.Random(seed), Ranking(SimpleNamespace(density=density))
+    items, places, uses = [Ranked() for _ in range(60)], {}, []
     for now in range(1500):
-        start = generator.randrange(len(items))
-        some = items[start : start + generator.randint(0, 25)]
-        held, action = [item for item in some if item in places], generator.random()
-        if action < 0.3:
-            ranking.remove(held)
-            places = {item: place for item, place in places.items() if item not in held}
-        elif action < 0.6:
-            ranking.refresh(held, now)
-            places |= {item: (places.pop(item)[0], now) for item in reversed(held)}
-        else:
-            ranking.put(some * 2, proven := action < 0.8, now)  # A client may name a key twice.
+        start, action = draw.randrange(len(items)), draw.random()
+        some = items[start : start + draw.randint(0, 25)]
+        uses = [*uses[-5:], Use(Kind(Part.PROMPT, draw.randrange(3)), now, now)]
+        if action < 0.2:
+            ranking.remove([item for item in some if item in places])
             places = {item: place for item, place in places.items() if item not in some}
-            places |= dict.fromkeys(reversed(some), (proven, now))
-        assert list(ranking.lowest_first(10**9)) == sorted(places, key=places.get)
-        assert list(ranking.lowest_first(0)) == sorted(places, key=lambda x: places[x][::-1])
-        assert set(ranking.unused_since(now - 9)) == {x for x in places if places[x][1] <= now - 9}
-        assert sum(len(b.items) for queue in ranking.queues for b in queue) <= 2 * len(places)
+        elif action < 0.3:
+            while ranking.release(7, 2):
+                pass
+            places = {item: (0, *place[1:]) for item, place in places.items()}
+        else:  # Of an earlier use perhaps, as in a spill. A client may name a key twice.
+            use, holder, position = draw.choice(uses), draw.choice((0, 0, 7)), draw.random()
+            ranking.put(some * 2, use, holder, position)
+            places |= {item: (holder, use, -position, -at) for at, item in enumerate(some)}
+
+        def worth(item, now=now, places=places):
+            _, use, *nearness = places[item]
+            return density(use.kind, now - use.used_at), use.used_at, nearness
+
+        order = [item for _, cohort in ranking.lowest_first(now) for item in cohort.lowest_first()]
+        pooled = {item for item in places if places[item][0]}
+        assert set(order[: len(pooled)]) == pooled
+        assert order[len(pooled) :] == sorted(places.keys() - pooled, key=worth)
+        oldest = [item for cohort in ranking.oldest_first() for item in cohort.lowest_first()]
+        assert oldest == sorted(places, key=lambda item: worth(item)[1:])
+        assert sum(len(cohort.items) for cohort in ranking.oldest_first()) <= 2 * len(places)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -81,7 +81,7 @@ class PendraConnector(Connector):
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        core.watch_pool(kv_cache_manager.block_pool, self.side.session.eraser)
+        core.watch_pool(kv_cache_manager.block_pool, self.side.session)
         if events := self.side.session.events:
             core.filter_pool_events(kv_cache_manager, events)
 

@@ -3,15 +3,18 @@
 Its wraps run on the scheduler's thread.
 """
 
+import sys
 import weakref
+from functools import partial
 from typing import Any
 
+from vllm import envs
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
 from ..connector.connector import Connector
+from ..connector.jobs import StoreBatch
 from ..connector.scheduler.engine_core import Core
-from ..connector.scheduler.erasure import PoolEraser
 from ..connector.scheduler.session import EngineSession
 from ..telemetry.events import Events
 from .wraps import require, wrap
@@ -23,6 +26,7 @@ _HARMLESS = (
     "notify_kv_cache_ready set_kv_cache_reclaimable shutdown_weight_transfer_engine "
     "synchronize_device"
 ).split()
+SAVE_SECONDS = 10.0  # For the pool's blocks, at a reset, a sleep or a stop.
 
 
 def children_of(connector: Any) -> list[Any]:
@@ -36,6 +40,15 @@ def children_of(connector: Any) -> list[Any]:
 def _session_of(core: Any) -> EngineSession | None:
     connector = core.scheduler.get_kv_connector() if hasattr(core, "scheduler") else None
     return next((x.side.session for x in children_of(connector) if isinstance(x, Connector)), None)
+
+
+def _save_here(worker: Any, batch: StoreBatch, seconds: float) -> None:
+    """Runs in each worker."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    for child in children_of(get_kv_transfer_group()):
+        if isinstance(child, Connector):
+            child.worker.save_now(batch, seconds)
 
 
 def _watch_model(model: Any, session: EngineSession) -> None:
@@ -62,7 +75,7 @@ def watch_core() -> None:
             require(self, "input_queue" * isinstance(self, EngineCoreProc))
             if hasattr(model := (core := Core(self)).own_model(), "load_weights"):
                 _watch_model(model, session)
-            session.bind(core)
+            session.bind(core, partial(core.call_workers, _save_here))
         original(self)
 
     @wrap(EngineCore, "_finish_pause")
@@ -80,10 +93,24 @@ def watch_core() -> None:
         return original(self, method, *args, **kwargs)
 
     @wrap(EngineCore, "reset_prefix_cache")
-    def reset_pool(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    def reset_pool(
+        original: Any,
+        self: Any,
+        reset_running_requests: bool = False,
+        reset_connector: bool = False,
+    ) -> Any:
         if session := _session_of(self):
             session.weights.at_pool_reset(asked_for=not session.is_pausing)
-        return original(self, *args, **kwargs)
+            if reset_connector:  # It would erase what it had just saved.
+                session.spills.owners.forget()
+        return original(self, reset_running_requests, reset_connector)
+
+    @wrap(EngineCore, "shutdown")
+    def stop(original: Any, self: Any) -> None:
+        # After an error, nothing says that the pool is sound.
+        if (session := _session_of(self)) and isinstance(sys.exception(), SystemExit | None):
+            session.save_pool(min(envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS / 2, SAVE_SECONDS))
+        original(self)
 
     @wrap(EngineCore, "wake_up")
     def wake_up(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -118,8 +145,25 @@ def watch_core() -> None:
         return original(self, lora_id)
 
 
-def watch_pool(pool: BlockPool, eraser: PoolEraser) -> None:
-    """The pool keeps only hashes, so the eraser notes whose each block is as it is cached."""
+def watch_pool(pool: BlockPool, session: EngineSession) -> None:
+    """The pool keeps only hashes, so we note whose each block is as it is cached."""
+    eraser, owners, contained = session.eraser, session.spills.owners, session.manager.contained
+    require(pool, "is_block_unmaterialized cached_block_hash_to_block")
+    require(pool.free_block_queue, "iter_blocks_after")
+    require(pool.null_block, "block_hash_num_tokens")
+
+    @wrap(pool.free_block_queue, "popleft_n")
+    def reuse(original: Any, n: int) -> Any:
+        blocks = original(n)
+        with contained:
+            owners.reused(blocks)
+        return blocks
+
+    @wrap(pool, "reset_prefix_cache")
+    def reset(original: Any) -> Any:
+        if pool.get_num_free_blocks() == pool.num_gpu_blocks - 1:  # Or it will refuse.
+            session.save_pool(SAVE_SECONDS)
+        return original()
 
     @wrap(pool, "cache_full_blocks")
     def cache_full(
@@ -128,11 +172,14 @@ def watch_pool(pool: BlockPool, eraser: PoolEraser) -> None:
         blocks: list[Any],
         num_cached_blocks: int,
         num_full_blocks: int,
+        block_size: int,
+        kv_cache_group_id: int,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        with eraser.caching(request, blocks[num_cached_blocks:num_full_blocks]):
-            return original(request, blocks, num_cached_blocks, num_full_blocks, *args, **kwargs)
+        first, end, group = num_cached_blocks, num_full_blocks, kv_cache_group_id
+        with eraser.caching(request, blocks[first:end], group):
+            return original(request, blocks, first, end, block_size, group, *args, **kwargs)
 
     @wrap(pool, "cache_partial_block")
     def cache_partial(original: Any, request: Any, block: Any, *args: Any, **kwargs: Any) -> Any:

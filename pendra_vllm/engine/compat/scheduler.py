@@ -48,6 +48,19 @@ class PendraScheduler(SchedulerSide):
         self._on_compute = _OnCompute(self.config, self._events_tracker)
         require(self._on_compute, "_next_stored_chunk_idxs _config")
         self._store_handlers[_OnCompute.trigger] = self._on_compute
+        # A spill can't serve a window or a state: the pool frees and rewrites those early.
+        require(self, "access_mode")
+        groups = self.config.kv_group_configs
+        can_spill = self.access_mode.can_write and not any(
+            x.host_resident for x in caches.kv_cache_groups
+        )
+        self.spilling_groups = [
+            group.group_idx
+            for group in groups
+            if can_spill
+            and group.sliding_window_size_in_chunks is None
+            and not group.requires_cow_source
+        ]
         # A window's blocks, and states, are freed while their request still runs.
         largest = max(group.tokens_per_chunk for group in self.config.kv_group_configs)
         self._lag = 0 if self._sliding_window_groups else (DECODED_TOKENS_AT_ONCE - 1) // largest

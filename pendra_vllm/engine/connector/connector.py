@@ -25,7 +25,7 @@ class Connector(OffloadingConnector):
         (self.connector_scheduler or self.worker).shutdown()
 
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
-        self.side.session.bind_pool(gpu_block_pool)
+        self.side.session.bind_pool(gpu_block_pool, self.side.spilling_groups)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         self.side.session.start(

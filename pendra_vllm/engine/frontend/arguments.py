@@ -1,5 +1,6 @@
 """Completes an engine's arguments and refuses conflicts, in the thread that starts it."""
 
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -93,6 +94,8 @@ def prepare_engine(args: Any, model: "ModelConfig") -> None:
         logger.info(_STAYS_OUT, why)
         args.kv_transfer_config = without_us(transfer)
         return
+    # Otherwise vLLM kills its engine as soon as it has asked it to stop, with the pool unsaved.
+    os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "20")
     extra = own["kv_connector_extra_config"]
     extra[SPLITS] = len(children_of(transfer)) > 1
     if DENSITY not in extra:  # vLLM may come here twice, and would then find our own fp8.

@@ -1,17 +1,26 @@
 """RAM and the store as one cache: lookups, finished requests, expiry. The keeper's loop owns it."""
 
+import math
 from collections.abc import Callable, Iterator
 
-from ...ipc.protocol import Found, Lookup, RequestEnded, Tier
+from ...ipc.protocol import MAX_KEYS, Found, Lookup, RequestEnded, RequestStarted, Tier
 from ...rules.privacy import Reach
+from ...rules.worth import UNKNOWN
 from ...tiers.base import Erasure, Store
 from ...tiers.context import Context
-from ...tiers.ram.pool import NamespacePool
+from ...tiers.history import Shape, Use
+from ...tiers.ram.pool import CachedBlock, NamespacePool
 from ...tiers.ram.tier import RamTier
+from .admission import Admission
 from .leases import Leases
 from .peer import Peer
+from .read_ahead import ReadAhead
+from .reads import Reads
 from .sharing import Sharing
 from .write_behind import Offer, WriteBehind
+
+# Engines that serve more than this share of each other's later turns need each other's blocks.
+MOST_CROSSING, CROSSING_TURNS = 0.2, 32
 
 
 class Cache:
@@ -20,9 +29,13 @@ class Cache:
         self.store = store
         self.peers: dict[Peer, None] = {}
         self.sharing = Sharing(self.peers, context, lambda: self.leases.memory_is_ready())
-        self.ram = RamTier(self.clock, self.stats, self.sharing)
-        self.write_behind = WriteBehind(self.ram, store, context)
-        self.leases: Leases = Leases(self.ram, store, self.write_behind, context)
+        self.ram = ram = RamTier(self.clock, self.stats, self.sharing)
+        self.write_behind = WriteBehind(ram, store, context)
+        self.admission = Admission(ram, store, self.write_behind, context)
+        self.leases: Leases = Leases(
+            ram, store, self.admission, reads := Reads(ram, store), context
+        )
+        self.read_ahead = ReadAhead(ram, store, reads, self.leases, self.peers, self.clock)
 
     @property
     def engines(self) -> list[Peer]:
@@ -41,58 +54,150 @@ class Cache:
     def uses_ram(self, peer: Peer) -> bool:
         return peer.policy.mode != "off" and self.ram.limit > 0
 
-    def advance(self, hurry: bool = False) -> None:
+    def disconnect(self, peer: Peer) -> None:
+        del self.peers[peer]
+        self.leases.disconnect(peer)
+        self.ram.pool_ended(peer.holder)
+
+    def advance(self, is_stopping: bool = False) -> None:
         """Call after anything that may have freed a slot or finished a job."""
         self.leases.advance()
-        self.write_behind.advance(hurry or self.leases.short_of_room)
+        self.write_behind.advance(is_stopping or self.leases.short_of_room)
         self.leases.advance()  # The write-behind may have let slots go.
         if not self.ram.is_shrinking:
             self.ram.trim()
+        if not (is_stopping or self.ram.is_shrinking):
+            self.read_ahead.advance()
+
+    def _is_shared(self, pool: NamespacePool) -> bool:
+        return sum(peer.pool is pool and peer.is_scheduler for peer in self.peers) > 1
+
+    def _mirrors(self, pool: NamespacePool) -> bool:
+        """Whether RAM repeats the engines' pools. Keepers on other hosts hear of no request."""
+        return pool.spans_hosts or (pool.crossing > MOST_CROSSING and self._is_shared(pool))
+
+    def _room(self, peer: Peer, pool: NamespacePool) -> int:
+        passes_through = not self.uses_ram(peer) and not self.write_behind.ration.binds
+        return MAX_KEYS if passes_through or self._mirrors(pool) else self.ram.room(pool)
 
     def lookup(self, peer: Peer, id: int, pool: NamespacePool, request: Lookup) -> None:
         keys, namespace, reach = request.keys, pool.layout.namespace, peer.reach(request.reach)
-        uses_ram, may_use_store, absent = (
-            self.uses_ram(peer),
-            reach is Reach.ANY,
-            [None] * len(keys),
-        )
+        uses_ram, may_use_store = self.uses_ram(peer), reach is Reach.ANY
+        absent = [None] * len(keys)
         blocks = pool.blocks.get_all(keys) if uses_ram or may_use_store else absent
         can_read = may_use_store and self.ram.capacity >= pool.block_bytes
         extents = self.store.contains(namespace, keys, readable=True) if can_read else absent
         # With no RAM tier, a block in the buffer is on its way to or from the disk.
         none, saved, held = int(Tier.NONE), int(Tier.DISK), int(Tier.RAM if uses_ram else Tier.DISK)
-        tiers = [
-            held if block is not None and not block.missing else saved if extent else none
+        tiers = bytes(
+            held if block and not (block.missing or block.is_ahead) else saved if extent else none
             for extent, block in zip(extents, blocks, strict=True)
-        ]
-        asked, fits = may_use_store and self.store.limit > 0, self.ram.limit // pool.block_bytes
-        peer.reply(id, Found(bytes(tiers), uses_ram, asked, reach, self.store.read_rate, fits))
+        )
+        present, asked = list(filter(None, blocks)), may_use_store and self.store.limit > 0
+        found = Found(tiers, uses_ram, asked, reach, self.store.read_rate)
+        found.ram_blocks = self.ram.limit // pool.block_bytes * uses_ram
+        found.room = self._room(peer, pool)
+        if saved in tiers:
+            found.read_ahead = sum(block.is_ahead and not block.missing for block in present)
+        peer.reply(id, found)
         if uses_ram:
-            self.ram.touch(list(filter(None, blocks)))
+            self.ram.touch(present if may_use_store else [x for x in present if not x.is_ahead])
         if may_use_store:
             self.store.touch(namespace, keys)
+        if uses_ram and request.read_from is not None and saved in tiers[request.read_from :]:
+            wanted = keys[request.read_from : tiers.rindex(saved) + 1]
+            self.read_ahead.for_request(peer, pool, request.tag, wanted)
 
-    def request_ended(self, peer: Peer, pool: NamespacePool, request: RequestEnded) -> None:
+    def request_started(self, peer: Peer, pool: NamespacePool, request: RequestStarted) -> None:
+        self.read_ahead.forget(request.tag)
+        if not self._mirrors(pool):
+            self.ram.touch([x for x in pool.held(request.keys) if not x.missing], peer.holder)
+
+    def request_ended(self, peer: Peer, pool: NamespacePool, request: RequestEnded) -> list[int]:
+        """Returns the places of the keys that the disk wants from the engine's pool."""
+        self.read_ahead.forget(request.tag)
         if peer.policy.mode == "off" or request.tag in self.leases.banned:
-            return
+            return []
         keys, namespace, reach = request.keys, pool.layout.namespace, peer.reach(request.reach)
-        self.ram.request_ended(pool, keys, request.reused)
-        blocks = pool.blocks.get_all(keys)
+        blocks, uses = pool.blocks.get_all(keys), self._observe(peer, pool, request)
+        pooled = request.pooled.ljust(len(keys), b"\0")
+        holder = 0 if self._mirrors(pool) else peer.holder
+        for use in uses:
+            use.holder = holder
+            part = list(zip(blocks[use.start : use.end], pooled[use.start : use.end], strict=True))
+            self.ram.rank([x for x, flag in part if x and flag and holder], use, holder, use.start)
+            self.ram.rank([x for x, flag in part if x and not (flag and holder)], use, 0, use.end)
         widened = {block for block in blocks if block and block.reach < reach}
         for each in widened:
             each.widen_reach(reach)
         self.stats.journal.note(namespace, (block.key for block in widened))
         if reach is not Reach.ANY:
-            return
-        saved, offers = self.store.contains(namespace, keys), list[Offer]()
-        for position, block in enumerate(blocks):
-            if block is None or saved[position]:
-                continue
-            reused = position < request.reused
-            if block in widened or (reused and (request.worked or not block.lapsed)):
-                offers.append((block, request.tag, position, reused))
-        self.write_behind.offer(pool, offers)
+            return []
+        places = self._save(pool, request, uses, blocks, widened)
         self.write_behind.finish(request.tag, namespace, keys)
+        return places
+
+    def _observe(self, peer: Peer, pool: NamespacePool, request: RequestEnded) -> list[Use]:
+        keys, history = request.keys, self.ram.history
+        if pool.spans_hosts:  # All of its keepers must drop the same, so they go by age alone.
+            return [Use(None, self.clock(), request.tag, 0, len(keys))]
+        shape = Shape(request.prompt_keys, request.tokens / (len(keys) or 1), request.reply_tokens)
+        uses, earlier = history.observe(pool.layout.namespace, keys, request.tag, id(peer), shape)
+        if not self._is_shared(pool):
+            pool.crossing = 1
+        elif earlier:
+            pool.crossing += ((earlier.engine != id(peer)) - pool.crossing) / CROSSING_TURNS
+        return uses
+
+    def _save(
+        self,
+        pool: NamespacePool,
+        request: RequestEnded,
+        uses: list[Use],
+        blocks: list[CachedBlock | None],
+        widened: set[CachedBlock],
+    ) -> list[int]:
+        """Offers what is worth a write. Returns the places of those that RAM lacks."""
+        write_behind, saved = (
+            self.write_behind,
+            self.store.contains(pool.layout.namespace, request.keys),
+        )
+        # What it computed has been offered already, if any of that was skipped.
+        end = request.reused if write_behind.has_skipped(request.tag) else len(blocks)
+
+        def is_due(place: int) -> bool:
+            block, is_work = blocks[place], request.worked or place >= request.reused
+            if block is None:
+                return is_work and request.pooled[place : place + 1] == b"\1"
+            return (is_work or block in widened or not block.lapsed) and not write_behind.has(block)
+
+        offers, absent, lacks_head = list[Offer](), list[int](), False
+        for use in uses if self.store.limit else ():
+            due = [at for at in range(use.start, min(use.end, end)) if not saved[at] and is_due(at)]
+            kind = use.kind or UNKNOWN
+            if due and not pool.spans_hosts:
+                lacks_head = not write_behind.ration.allows(
+                    kind, len(due), pool.block_bytes, lacks_head
+                )
+            if lacks_head:
+                continue
+            use.is_bound_for_store = bool(due)
+            chance = self.ram.history.table.chance(kind)
+            offers += [(x, request.tag, place, chance) for place in due if (x := blocks[place])]
+            absent += [place for place in due if blocks[place] is None]
+        self.write_behind.offer(pool, offers)
+        return absent
+
+    def pool_ending(self, peer: Peer, tags: list[int]) -> list[int]:
+        """Their places, the most valuable first. One that hasn't ended is still in use."""
+
+        def worth(place: int) -> tuple[float, ...]:
+            uses = self.ram.history.by_tag.get(tags[place])
+            return max(map(self.ram.worth, uses)) if uses else (math.inf,)
+
+        self.ram.pool_ended(peer.renew_holder())
+        self.ram.expect_pause()
+        return sorted(range(len(tags)), key=worth, reverse=True)
 
     def erase_saved(self, erasure: Erasure) -> None:
         """From the store, with what is on its way there."""
@@ -101,6 +206,7 @@ class Cache:
 
     def expire(self, ttl: float) -> bool:
         """A slice of it. Returns whether more is due."""
+        self.admission.ttl = ttl
         extents, more = self.store.expire(ttl)
         for extent in extents:
             if pool := self.ram.pools.get(extent.layout.namespace):

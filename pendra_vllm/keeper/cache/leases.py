@@ -7,15 +7,25 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ...ipc.protocol import DAMAGED, MAX_KEYS, Fetch, Granted, ProtocolError, Refused, Reserve, Span
+from ...ipc.protocol import (
+    DAMAGED,
+    MAX_KEYS,
+    Cause,
+    Fetch,
+    Granted,
+    ProtocolError,
+    Refused,
+    Reserve,
+    Span,
+)
 from ...rules.privacy import Reach
 from ...tiers.base import Extent, Outcome, Store
 from ...tiers.context import Context
 from ...tiers.ram.pool import CachedBlock, NamespacePool
 from ...tiers.ram.tier import RamTier
+from .admission import Admission
 from .peer import Peer
-from .reads import Read, Reads
-from .write_behind import Offer, WriteBehind
+from .reads import Read, Reads, salts_of
 
 WAIT_SECONDS = 8.0  # For room, or for another worker's store.
 STEP_SECONDS = 60.0  # The longest step that a store waits out.
@@ -73,15 +83,14 @@ class Lease:
 
 class Leases:
     def __init__(
-        self, ram: RamTier, store: Store, write_behind: WriteBehind, context: Context
+        self, ram: RamTier, store: Store, admission: Admission, reads: Reads, context: Context
     ) -> None:
         self.held: dict[tuple[Peer, int], Lease] = {}
         self.waiting: dict[Lease, None] = {}
         self.orphans: list[Lease] = []
         self.banned: dict[int, None] = {}  # The tags of erased requests, which store no more.
-        self._ram, self._store, self._write_behind = ram, store, write_behind
+        self._ram, self._store, self._admission, self._reads = ram, store, admission, reads
         self._clock, self._stats = context.clock, context.stats
-        self._reads = Reads(ram, store)
         self._due: dict[Lease, None] = {}
         self._awaiting_memory: dict[Lease, None] = {}
         self._awaiting_stores: dict[Lease, None] = {}
@@ -92,6 +101,10 @@ class Leases:
     @property
     def short_of_room(self) -> bool:
         return any(self._awaiting_room)
+
+    @property
+    def is_reading(self) -> bool:
+        return any(lease.reading for lease in self.waiting)
 
     def request(self, peer: Peer, id: int, request: Reserve | Fetch) -> None:
         if peer.pool is None or peer.shard is None or not id or (peer, id) in self.held:
@@ -145,7 +158,8 @@ class Leases:
     def storing_blocks(self) -> int:
         """Blocks that are bound for the disk, but still on their way into RAM."""
         stores = (lease for lease in self.held.values() if lease.is_reserve)
-        return sum(len(s.keys) for lease in stores for s in lease.spans if lease.may_use_store(s))
+        spans = (s for lease in stores for s in lease.spans if lease.may_use_store(s))
+        return sum(len(span.keys) for span in spans if span.cause in (Cause.IN_USE, Cause.WRITE))
 
     def _commit(self, lease: Lease, unfilled: set[CachedBlock | None]) -> None:
         bit = 1 << lease.shard
@@ -157,15 +171,9 @@ class Leases:
         if not whole:
             self._ram.renew_grace(list(lease.filling.values()))
             return
-        offers: list[Offer] = []
-        for span, blocks in lease.blocks_by_span():
-            reach = lease.peer.reach(span.reach)
-            for position, block in enumerate(blocks if span.tag not in self.banned else ()):
-                block.widen_reach(reach)
-                if reach is Reach.ANY:
-                    offers.append((block, span.tag, span.position + position, False))
-        self._write_behind.offer(lease.pool, offers)
-        self._ram.touch([block for block in lease.blocks or () if not block.dropped])
+        spans = [each for each in lease.blocks_by_span() if each[0].tag not in self.banned]
+        filled = set(lease.filling.values())
+        self._admission.stored(lease.peer, lease.pool, spans, filled, lease.asked_at)
         self._stats.journal.note(lease.pool.layout.namespace, (block.key for block in whole))
 
     def _end(self, lease: Lease) -> None:
@@ -286,9 +294,12 @@ class Leases:
 
     def _serve_store(self, lease: Lease, may_make_room: bool) -> None:
         if lease.blocks is None:
+            if not may_make_room and any(span.cause for span in lease.spans):
+                return  # What it would push out is known only when its turn comes.
             kept = self._keys_that_fit(lease)
             if not (keys := list(itertools.chain.from_iterable(kept))):
-                counts = self._ram.limit and not any(s.tag in self.banned for s in lease.spans)
+                own = (s.cause is Cause.IN_USE and s.tag not in self.banned for s in lease.spans)
+                counts = self._ram.limit and all(own)
                 self._refuse(lease, "it doesn't fit", "too_long" if counts else None)
                 return
             lease.kept = list(map(len, kept))
@@ -311,11 +322,12 @@ class Leases:
     def _keys_that_fit(self, lease: Lease) -> list[list[bytes]]:
         """Past the tier's size, a prompt's tail would push out its own head."""
         fits = self._ram.limit // lease.pool.block_bytes
-        kept = []
-        for span in lease.spans:
-            passes_through = lease.may_use_store(span) and self._store.limit
-            room = None if passes_through else max(fits - span.position, 0)
-            kept.append([] if span.tag in self.banned else span.keys[:room])
+        kept, admitted = [], self._admission.admit(lease.peer, lease.pool, lease.spans)
+        for span, is_admitted in zip(lease.spans, admitted, strict=True):
+            is_saved = span.cause in (Cause.IN_USE, Cause.WRITE) and lease.may_use_store(span)
+            head = 0 if span.cause is Cause.SPILL else span.position  # The pool has that one's.
+            room = None if is_saved and self._store.limit else max(fits - head, 0)
+            kept.append(span.keys[:room] if is_admitted and span.tag not in self.banned else [])
         return kept
 
     def _serve_load(self, lease: Lease, may_make_room: bool) -> None:
@@ -335,10 +347,12 @@ class Leases:
                 self._refuse(lease, "the copy is gone")
                 return
         if lease.blocks is None:
-            self._take_slots(lease, span.keys, _salts_of(extents), may_make_room)
+            self._take_slots(lease, span.keys, salts_of(extents), may_make_room)
         if (blocks := lease.blocks) is None or not self._has_memory(lease):
             return
         if not (absent := [block for block in blocks if block.missing & bit]):
+            if lease.may_use_store(span):
+                self._note_first_use(pool, blocks)
             self._grant(lease, Granted([x.segment.id for x in blocks], [x.index for x in blocks]))
             return
         self._reads.start(extents, absent, bit)
@@ -348,12 +362,12 @@ class Leases:
         if not lease.reading:
             self._awaiting_stores[lease] = None
 
+    def _note_first_use(self, pool: NamespacePool, blocks: list[CachedBlock]) -> None:
+        if ahead := [block for block in blocks if block.is_ahead]:
+            self._store.was_read(pool.layout.namespace, [block.key for block in ahead])
+            for block in ahead:
+                block.set_ahead(False)
+
     def _grant(self, lease: Lease, grant: Granted) -> None:
         self._stop_waiting(lease)
         lease.peer.reply(lease.id, grant)
-
-
-def _salts_of(extents: dict[bytes, Extent]) -> Iterator[Salts]:
-    """Under the store's own objects for the keys, so that none is kept twice."""
-    own = {key: key for extent in set(extents.values()) for key in extent.keys}
-    yield {own[key]: extent.salt for key, extent in extents.items()}

@@ -1,11 +1,16 @@
 """A connected process, as the keeper sees it. The keeper's loop owns it."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ...ipc.protocol import Clear, Cleared, Erase, Hello, Message, Report
 from ...rules.privacy import Policy, Reach
 from ...tiers.ram.pool import NamespacePool
+
+
+def _new_holder() -> int:
+    return 1 + secrets.randbits(62)
 
 
 @dataclass(eq=False)
@@ -20,6 +25,7 @@ class Peer:
     model: str = ""
     report: Report | None = None
     erasures: dict[int, Cleared | None] = field(default_factory=dict)  # Its answers, by order.
+    holder: int = field(default_factory=_new_holder)  # Names its pool, until that is emptied.
     _orders: int = 0
 
     @property
@@ -41,6 +47,11 @@ class Peer:
     def reach(self, of_request: Reach) -> Reach:
         """The settings may have become stricter since the request began."""
         return min(of_request, self.policy.reach)
+
+    def renew_holder(self) -> int:
+        """Returns the earlier one."""
+        earlier, self.holder = self.holder, _new_holder()
+        return earlier
 
     def order_erasure(self, request: Clear, reached: list[str]) -> int:
         self._orders += 1

@@ -58,9 +58,11 @@ class Reads:
         self._ram, self._store = ram, store
         self._by_block: dict[CachedBlock, list[Read]] = {}
 
-    def start(self, extents: dict[bytes, Extent], blocks: list[CachedBlock], bit: int) -> None:
+    def start(
+        self, extents: dict[bytes, Extent], blocks: list[CachedBlock], bit: int, ahead: bool = False
+    ) -> None:
         """For those that lack this shard, and aren't getting it."""
-        mask = -1 if self._ram.limit >= SHARED_FROM_BUFFERS * self._ram.buffer else bit
+        mask = -1 if ahead or self._ram.limit >= SHARED_FROM_BUFFERS * self._ram.buffer else bit
         for shards, alike in itertools.groupby(blocks, lambda block: block.lacks(mask)):
             for extent, first, own in _stretches(list(alike) if shards & bit else [], extents):
                 read = Read(self._ram, self._by_block, own, shards)
@@ -68,11 +70,17 @@ class Reads:
                     block.lease()  # The read may outlast the leases that asked for it.
                     block.begin_fill(shards)
                     self._by_block.setdefault(block, []).append(read)
-                self._store.read(extent, first, read)
+                self._store.read(extent, first, read, ahead)
 
     def of(self, blocks: list[CachedBlock], bit: int) -> set[Read]:
         reads = (read for block in blocks for read in self._by_block.get(block, ()))
         return {read for read in reads if read.shards & bit}
+
+
+def salts_of(extents: dict[bytes, Extent]) -> Iterator[dict[bytes, bytes]]:
+    """Under the store's own objects for the keys, so that none is kept twice."""
+    own = {key: key for extent in set(extents.values()) for key in extent.keys}
+    yield {own[key]: extent.salt for key, extent in extents.items()}
 
 
 def _stretches(

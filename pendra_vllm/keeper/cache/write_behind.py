@@ -11,12 +11,13 @@ from ...tiers.base import Erasure, Extent, Outcome, Store
 from ...tiers.context import Context
 from ...tiers.ram.pool import CachedBlock, NamespacePool
 from ...tiers.ram.tier import RamTier
+from .ration import Ration
 
 GATHER_SECONDS = 2.0  # Decoding yields one block at a time; don't give each a file.
 RUN_BYTES, RUN_BLOCKS = 32 * MIB, 1024
 MAX_BACKLOG = 16 * GIB
 MAX_PENDING_RUNS = 2048
-Offer = tuple[CachedBlock, int, int, bool]  # With its request's tag, its position, and `reused`.
+Offer = tuple[CachedBlock, int, int, float]  # With its request's tag, its position, its chance.
 
 
 @dataclass(eq=False)
@@ -27,7 +28,7 @@ class PendingRun:
     pool: NamespacePool
     tag: int  # Of the request that its blocks came from.
     position: int
-    reused: bool
+    chance: float  # Of being used again.
     opened_at: float
     blocks: list[CachedBlock] = field(default_factory=list)
 
@@ -49,9 +50,10 @@ class PendingRun:
 class WriteBehind:
     def __init__(self, ram: RamTier, store: Store, context: Context) -> None:
         self._pending: set[CachedBlock] = set()
+        self.ration = Ration(store, ram.history.table, context)
         self._backlog = 0
         self._gathering: dict[int, PendingRun] = {}
-        self._queue: list[PendingRun] = []  # Reused prefixes first, and heads before tails.
+        self._queue: list[PendingRun] = []  # The likeliest first, and heads before tails.
         self._closed_runs: Counter[int] = Counter()  # Queued or being written, by tag.
         self._finished: dict[int, tuple[str, list[bytes]]] = {}
         self._broken: OrderedDict[int, tuple[int, str]] = OrderedDict()  # Where, and why.
@@ -61,6 +63,12 @@ class WriteBehind:
     def pending_blocks(self) -> int:
         return len(self._pending)
 
+    def has(self, block: CachedBlock) -> bool:
+        return block in self._pending
+
+    def has_skipped(self, tag: int) -> bool:
+        return tag in self._broken
+
     def offer(self, pool: NamespacePool, offers: Sequence[Offer]) -> None:
         """The only way to the store. It takes whole blocks of reach `ANY` that aren't there yet."""
         if not offers or not (limit := self._store.limit):
@@ -68,14 +76,14 @@ class WriteBehind:
         size = min(RUN_BYTES, limit // 8, self._ram.capacity // 2)
         most = min(size // pool.block_bytes, RUN_BLOCKS)
         found = self._store.contains(pool.layout.namespace, [offer[0].key for offer in offers])
-        for (block, tag, position, reused), saved in zip(offers, found, strict=True):
+        for (block, tag, position, chance), saved in zip(offers, found, strict=True):
             is_savable = block.reach is Reach.ANY and not (block.missing or block.dropped)
             if not is_savable or saved or block in self._pending:
                 continue
             run = self._gathering.get(tag)
-            if run is None or run.pool is not pool or run.reused != reused:
+            if run is None or run.pool is not pool or position < run.position:
                 self._close([tag])
-                run = PendingRun(self, pool, tag, position, reused, self._clock())
+                run = PendingRun(self, pool, tag, position, chance, self._clock())
                 self._gathering[tag] = run
             block.set_lapsed(False)
             block.lease()
@@ -88,7 +96,7 @@ class WriteBehind:
     def _close(self, tags: Iterable[int]) -> None:
         for tag in list(tags):
             if run := self._gathering.pop(tag, None):
-                bisect.insort(self._queue, run, key=lambda run: (not run.reused, run.position))
+                bisect.insort(self._queue, run, key=lambda run: (-run.chance, run.position))
                 self._closed_runs[tag] += 1
 
     def finish(self, tag: int, namespace: str, keys: list[bytes]) -> None:
@@ -137,6 +145,8 @@ class WriteBehind:
         self.retire(run, keep)
 
     def count_skipped(self, run: PendingRun, cause: str, keep: int = 0) -> None:
+        if cause == "backlog":
+            self.ration.fell_behind()
         self._stats.skipped_stores["disk"][cause] += len(run.blocks) - keep
         broken = run.position + keep, cause
         self._broken[run.tag] = min(self._broken.get(run.tag, broken), broken)

@@ -17,6 +17,7 @@ from .scanner import Scanner
 
 FOLDER_OVERHEAD = 32 * KIB  # The folders themselves count towards the cap.
 CLOCK_STEP_SECONDS = 5.0
+RECENT_RUNS = 2**15
 FILE_COST = 8  # In blocks of a slice.
 
 
@@ -57,7 +58,7 @@ class FolderIndex:
         self._binding: list[Erasure] = []  # A scan must still obey these.
         self._slices = Slices()
         self._clock, self._wall_clock, self._jobs, self._stats = context
-        self._wall_ahead = self._wall_clock() - self._clock()
+        self._wall_ahead = self._first_wall_ahead = self._wall_clock() - self._clock()
 
     def _is_known(self, name: str) -> bool:
         """Also for the scanning threads."""
@@ -194,9 +195,12 @@ class FolderIndex:
             self._by_use.put(run)
         self._unstamped.update(runs)
 
-    def was_read(self, run: Run) -> None:
+    def recent(self) -> Iterator[Run]:
+        return itertools.islice(reversed(self._by_use), RECENT_RUNS)
+
+    def was_read(self, run: Run, ahead: bool = False) -> None:
         self._failing.pop(run, None)
-        if run in self._by_use:
+        if not ahead and run in self._by_use:
             run.read_at = self._clock()
             self._by_read.put(run)
             self._unstamped.add(run)
@@ -299,7 +303,7 @@ class FolderIndex:
         """The deletions and scans that failed."""
         undeleted, self._undeleted = self._undeleted, []
         self._delete(undeleted)
-        self.scanner.retry(self._wall_clock() - ttl)
+        self.scanner.retry(self._clock() + self._first_wall_ahead - ttl)  # Whatever has stepped.
 
     def stamp(self) -> None:
         """Records the times of use in the files, for the next start."""

@@ -24,6 +24,9 @@ class Order:
     def __iter__(self) -> Iterator[Run]:
         return itertools.chain.from_iterable(self._pieces.values())
 
+    def __reversed__(self) -> Iterator[Run]:
+        return itertools.chain.from_iterable(map(reversed, reversed(self._pieces.values())))
+
     def remove(self, run: Run) -> None:
         if (number := self._piece_of[id(run) % PARTS].pop(run, None)) is not None:
             del self._pieces[number][run]

@@ -22,6 +22,7 @@ class _Read:
     index: FolderIndex
     run: Run
     transfer: Transfer
+    ahead: bool
     asked_at: float
     began_at: float | None = None  # Set by its thread.
 
@@ -50,7 +51,9 @@ class Reader:
         late, is_behind = {read.run for read in self._overdue}, self.is_behind(index)
         return [None if is_behind or run in late else run for run in runs]
 
-    def read(self, index: FolderIndex, run: Run, first: int, transfer: Transfer) -> None:
+    def read(
+        self, index: FolderIndex, run: Run, first: int, transfer: Transfer, ahead: bool
+    ) -> None:
         def work() -> int:
             read.began_at, size = self._context.clock(), 0
             for shard, slots in transfer.slots().items():
@@ -58,7 +61,7 @@ class Reader:
                 size += sum(map(len, slots))
             return size
 
-        self._running.add(read := _Read(index, run, transfer, self._context.clock()))
+        self._running.add(read := _Read(index, run, transfer, ahead, self._context.clock()))
         self._context.jobs.run("read", work, partial(self._ended, read))
 
     def _ended(self, read: _Read, result: int | OSError) -> None:
@@ -67,7 +70,7 @@ class Reader:
             outcome = read.index.read_failed(read.run, result)
         elif result:
             self.rate.record(result, read.asked_at)
-            read.index.was_read(read.run)
+            read.index.was_read(read.run, read.ahead)
             outcome = Outcome.DONE
         if read in self._running:
             self._running.remove(read)

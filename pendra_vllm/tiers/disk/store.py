@@ -32,6 +32,10 @@ class DiskStore:
         return self.reader.rate.recent() or None
 
     @property
+    def write_share(self) -> float:
+        return self.writer.budget.share(self._clock())
+
+    @property
     def has_work(self) -> bool:
         can_end = self._erasures and not self._backlog()
         return bool(can_end) or any(index.has_work for index in self.folders.indexes)
@@ -53,9 +57,18 @@ class DiskStore:
     def keys(self, namespace: str, first_byte: int) -> Iterable[bytes]:
         return () if (runs := self._runs_of(namespace)) is None else runs.parts[first_byte]
 
-    def read(self, extent: Extent, first: int, transfer: Transfer) -> None:
+    def recent(self, namespace: str) -> Sequence[tuple[Extent, float]]:
+        runs = index.recent() if (index := self.folders.index) else ()
+        return [(run, run.used_at) for run in runs if run.layout.namespace == namespace]
+
+    def was_read(self, namespace: str, keys: Sequence[bytes]) -> None:
+        if index := self.folders.index:
+            for run in set(filter(None, index.find(namespace, keys))):
+                index.was_read(run)
+
+    def read(self, extent: Extent, first: int, transfer: Transfer, ahead: bool = False) -> None:
         assert isinstance(extent, Run) and self.folders.index
-        self.reader.read(self.folders.index, extent, first, transfer)
+        self.reader.read(self.folders.index, extent, first, transfer, ahead)
 
     def write(self, write: Write, urgent: bool) -> tuple[int, str] | None:
         if (index := self.folders.index) is None:

@@ -46,8 +46,7 @@ class Writer:
 
     @property
     def budget_problem(self) -> str | None:
-        left = self.budget.allowance(self._clock(), reused=False)
-        return WRITES_SPENT if left < self.budget.daily / 100 else None
+        return WRITES_SPENT if self.budget.share(self._clock()) < 0.1 else None
 
     def forget_error(self) -> None:
         self._error = None
@@ -85,7 +84,7 @@ class Writer:
         block, header = extent.layout.block_bytes, 64 * KIB if len(extent.keys) > 64 else 8 * KIB
         # Past this many blocks, a prompt's tail would push out its own head.
         fits = int((index.limit - FOLDER_OVERHEAD - header) * 0.95) // block - write.position
-        allowed = (min(self.budget.allowance(now, write.reused), 2**60) - header) // block
+        allowed = (min(self.budget.allowance(now), 2**60) - header) // block
         return min((min(fits, MAX_RUN_BLOCKS), "too_long"), (int(allowed), "write_budget"))
 
     def _ended(self, writing: _Writing, header: Header | OSError) -> None:

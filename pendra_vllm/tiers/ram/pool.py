@@ -9,7 +9,6 @@ from ...rules.budgets import Intake
 from ...rules.keys import SlotLayout
 from ...rules.privacy import Reach
 from ..keymap import KeyMap
-from .eviction import History
 from .ranking import Ranked
 from .segment import Node, Segment
 
@@ -27,6 +26,7 @@ class CachedBlock(Ranked, eq=False, gc=False):
     leases: int = 0
     reach: Reach = Reach.PRIVATE  # The widest of any request with these very tokens.
     lapsed: bool = False  # Its disk copy expired, and only real work saves it again.
+    is_ahead: bool = False  # Read ahead, and not used since: it still counts as the store's.
 
     @property
     def dropped(self) -> bool:
@@ -66,6 +66,9 @@ class CachedBlock(Ranked, eq=False, gc=False):
     def set_lapsed(self, lapsed: bool) -> None:
         self.lapsed = lapsed
 
+    def set_ahead(self, is_ahead: bool) -> None:
+        self.is_ahead = is_ahead
+
     def move_to(self, segment: Segment, index: int) -> None:
         for shard in range(len(segment.slot_bytes)):
             segment.slot(shard, index)[:] = self.view(shard)
@@ -81,7 +84,8 @@ class NamespacePool:
         self.intake = Intake()
         self.blocks = KeyMap[CachedBlock]()
         self.owners: dict[Segment, list[CachedBlock | None]] = {}
-        self.history = History(0)
+        self.spans_hosts = False
+        self.crossing = 1.0  # The share of later turns that another engine served, of late.
         self.free_slots = 0
         self.wanted_at = float("-inf")
         self._roomy: dict[Segment, None] = {}

@@ -1,31 +1,61 @@
-"""An order of use at two pointers an item, for the keeper's loop. A cohort was used together."""
+"""The order in which copies leave RAM, at two pointers each. The keeper's loop owns it.
 
+A cohort was used together. Those that an engine's pool still holds go first, since the pool hands
+them back before it lets them go. The rest go by worth.
+"""
+
+import bisect
 import heapq
-from collections import Counter, OrderedDict
+import itertools
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from ...rules.worth import UNKNOWN, Kind, LifeTable
+from ..history import Use
+
+IN_USE_SECONDS = 60.0  # For so long, a request that hasn't ended may still want its copies.
+
+
+class Worth(NamedTuple):
+    """Where nothing has been learnt, only the time of use differs."""
+
+    density: float
+    used_at: float = -math.inf
+    serial: int = 0
+    nearness: int = 0
+
+    def beats(self, other: "Worth") -> bool:
+        """Of one use, the head does, though their densities were read a moment apart."""
+        return self.nearness > other.nearness if self[1:3] == other[1:3] else self > other
+
+
+NO_WORTH = Worth(-1)
+
 
 class Ranked(msgspec.Struct, eq=False, gc=False, kw_only=True):
-    cohort: "Cohort[Any] | None" = None  # Its place in the order of use.
+    cohort: "Cohort[Any] | None" = None  # Its place in the order.
 
     def join(self, cohort: "Cohort[Any] | None") -> None:
         self.cohort = cohort
 
 
 T = TypeVar("T", bound=Ranked)
-_cohort_of = attrgetter("cohort")
+_cohort_of, _order = attrgetter("cohort"), attrgetter("used_at", "serial", "nearness")
 
 
 class Cohort(msgspec.Struct, Generic[T], eq=False, gc=False):
     items: list[T]  # With some that have left since, but never last, and at most half.
     staying: int
-    proven: bool
-    clock: int
+    kind: Kind | None
     used_at: float
+    serial: int
+    nearness: int  # To the prompt's start: minus its position.
+    holder: int  # The pool that has these too, or 0.
 
     def lowest_first(self) -> Iterator[T]:
         """A tail goes before the head that it needs."""
@@ -33,53 +63,80 @@ class Cohort(msgspec.Struct, Generic[T], eq=False, gc=False):
 
 
 class Ranking(Generic[T]):
-    """Two queues, each least recently used first. The clock counts bytes taken in."""
+    def __init__(self, table: LifeTable) -> None:
+        # Each is oldest first. A holder's has all kinds, and the others one each.
+        self.queues: dict[int | Kind | None, list[Cohort[T]]] = {}
+        self._table = table
 
-    def __init__(self) -> None:
-        self.queues: tuple[OrderedDict[Cohort[T], None], ...] = (OrderedDict(), OrderedDict())
-        self.clock = 0
+    def worth(self, of: Use | Cohort[T], now: float, nearness: int) -> Worth:
+        density = math.inf
+        if of.kind or now - of.used_at >= IN_USE_SECONDS:
+            density = self._table.density(of.kind or UNKNOWN, now - of.used_at)
+        return Worth(density, of.used_at, of.serial, nearness)
 
-    def put(self, items: Iterable[T], proven: bool, now: float = 0) -> None:
-        """`items` are in the order of their prompt."""
-        self.clock += 1
+    def put(self, items: Iterable[T], use: Use, holder: int = 0, position: int = 0) -> None:
+        """`items` are in the order of their prompt, from this position on."""
         if listed := list(dict.fromkeys(items)):
-            cohort = Cohort(listed, len(listed), proven, self.clock, now)
-            self.queues[proven][cohort] = None
-            self._move(listed, cohort)
+            self.remove(listed)
+            cohort = Cohort(
+                listed, len(listed), use.kind, use.used_at, use.serial, -position, holder
+            )
+            self._enqueue(cohort)
+            for item in listed:
+                item.join(cohort)
 
-    def refresh(self, items: list[T], now: float) -> None:
-        """Each stays in its queue."""
-        kinds = [cohort.proven for cohort in map(_cohort_of, items)]
-        for proven in sorted(set(kinds)):
-            own = [item for item, kind in zip(items, kinds, strict=True) if kind is proven]
-            self.put(own, proven, now)
+    def _enqueue(self, cohort: Cohort[T]) -> None:
+        bisect.insort(self.queues.setdefault(cohort.holder or cohort.kind, []), cohort, key=_order)
 
     def remove(self, items: list[T]) -> None:
-        self._move(items, None)
-
-    def _move(self, items: list[T], target: Cohort[T] | None) -> None:
         leaving = Counter(filter(None, map(_cohort_of, items)))
         for item in items:
-            item.join(target)
+            item.join(None)
         for cohort, count in leaving.items():
             cohort.staying -= count
             if not cohort.staying:
-                del self.queues[cohort.proven][cohort]
+                self._unqueue(cohort)
             elif 2 * cohort.staying < len(cohort.items):
                 cohort.items = [item for item in cohort.items if item.cohort is cohort]
             else:
                 while cohort.items[-1].cohort is not cohort:
                     cohort.items.pop()
 
-    def cohorts(self, bonus: float) -> Iterable[Cohort[T]]:
-        return heapq.merge(*self.queues, key=lambda cohort: cohort.clock + bonus * cohort.proven)
+    def _unqueue(self, cohort: Cohort[T]) -> None:
+        queue = self.queues[name := cohort.holder or cohort.kind]
+        del queue[queue.index(cohort, bisect.bisect_left(queue, _order(cohort), key=_order))]
+        if not queue:
+            del self.queues[name]
 
-    def lowest_first(self, bonus: float) -> Iterator[T]:
-        return (item for cohort in self.cohorts(bonus) for item in cohort.lowest_first())
+    def release(self, holder: int, most: int) -> bool:
+        """So many of its cohorts now go by their worth. Returns whether more are left."""
+        for cohort in self.queues.get(holder, [])[-most:]:
+            self._unqueue(cohort)
+            cohort.holder = 0
+            self._enqueue(cohort)
+        return holder in self.queues
 
-    def unused_since(self, time: float) -> Iterator[T]:
-        for queue in self.queues:
-            for cohort in queue:
-                if cohort.used_at > time:
-                    break
-                yield from cohort.lowest_first()
+    def lowest_first(self, now: float) -> Iterator[tuple[Worth, Cohort[T]]]:
+        for name, queue in self.queues.items():
+            if isinstance(name, int):  # The newest are furthest from being spilt.
+                yield from zip(itertools.repeat(NO_WORTH), reversed(queue))
+        queues = (queue for name, queue in self.queues.items() if not isinstance(name, int))
+        yield from heapq.merge(*(self._from_both_ends(x, now) for x in queues), key=lambda x: x[0])
+
+    def _from_both_ends(
+        self, queue: list[Cohort[T]], now: float
+    ) -> Iterator[tuple[Worth, Cohort[T]]]:
+        """Worth may rise with age, until a return is due, before it falls."""
+        first, last = 0, len(queue) - 1
+        while first <= last:
+            old, new = (self.worth(x, now, x.nearness) for x in (queue[first], queue[last]))
+            if old <= new:
+                yield old, queue[first]
+                first += 1
+                continue
+            start = bisect.bisect_left(queue, new[1:3], first, key=_order)  # Its tail goes first.
+            yield from ((new._replace(nearness=x.nearness), x) for x in queue[start : last + 1])
+            last = start - 1
+
+    def oldest_first(self) -> Iterator[Cohort[T]]:
+        return heapq.merge(*self.queues.values(), key=_order)

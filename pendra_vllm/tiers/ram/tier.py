@@ -1,7 +1,8 @@
-"""The RAM tier: one budget and one order of use over all pools. The keeper's loop owns it."""
+"""The RAM tier: one budget and one ranking over all pools. The keeper's loop owns it."""
 
 import itertools
 import logging
+import math
 import resource
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,13 +15,14 @@ from ...rules.privacy import Reach
 from ...rules.units import KIB, MIB
 from ..base import Erasure
 from ..context import SLICE, Slices, TierStats
-from .eviction import History, Tuner, ids_of
+from ..history import History, Use
 from .pool import CachedBlock, NamespacePool
-from .ranking import Ranking
+from .ranking import NO_WORTH, Cohort, Ranking, Worth
 from .segment import Segment
 
 logger = logging.getLogger(__name__)
 
+PAUSE_SECONDS = 30.0
 SHARD_GRACE_SECONDS = 2.0  # How long a copy waits for its other shards.
 # A long write queue leaves leased copies at the oldest end. Evicting ahead pays for passing them.
 PASSES_PER_VICTIM = 16
@@ -48,8 +50,10 @@ class RamTier:
         self.pools: dict[str, NamespacePool] = {}
         self._erasing: list[Erasure] = []
         self._slices = Slices()
-        self._ranking: Ranking[CachedBlock] = Ranking()
-        self._tuner = Tuner()
+        self.history = History(clock)
+        self._ranking: Ranking[CachedBlock] = Ranking(self.history.table)
+        self._paused_until = -math.inf
+        self._serials = itertools.count()
         self._clock, self._stats, self._watcher = clock, stats, watcher
         # Workers outlive a keeper, and must not take its segments for the next one's.
         self._segment_ids = itertools.count(secrets.randbits(62))
@@ -68,41 +72,57 @@ class RamTier:
             self.pools[layout.namespace] = NamespacePool(layout)
         return self.pools[layout.namespace]
 
+    def room(self, pool: NamespacePool) -> int:
+        """How many more blocks it takes before any has to leave."""
+        return pool.free_slots + (self.limit - self.unreturned - self.mapped) // pool.block_bytes
+
     def add(self, pool: NamespacePool, prompts: Iterable[Mapping[bytes, bytes]]) -> None:
         """A copy for each new key of each prompt, with its salt. See `make_room` first."""
-        fresh: list[CachedBlock] = []
-        proven: list[CachedBlock] = []
-        for salts in prompts:
-            blocks = [pool.place(k, salt) for k, salt in salts.items() if k not in pool.blocks]
-            seen = pool.history.seen(ids_of(block.key for block in blocks))
-            proven += blocks[:seen]
-            fresh += blocks[seen:]
-        size, now = (len(fresh) + len(proven)) * pool.block_bytes, self._clock()
-        self._ranking.clock += size
-        self._ranking.put(fresh, proven=False, now=now)
-        self._ranking.put(proven, proven=True, now=now)
-        self.held += size
+        salts = (each for prompt in prompts for each in prompt.items())
+        self.touch(added := [pool.place(k, salt) for k, salt in salts if k not in pool.blocks])
+        self.held += len(added) * pool.block_bytes
 
-    def touch(self, blocks: list[CachedBlock]) -> None:
-        self._ranking.refresh(blocks, self._clock())
+    def touch(self, blocks: list[CachedBlock], holder: int = 0) -> None:
+        """A request is using them. `holder` is a pool that has them too."""
+        self.rank(blocks, Use(None, self._clock(), next(self._serials)), holder)
+
+    def rank(self, blocks: list[CachedBlock], use: Use, holder: int = 0, position: int = 0) -> None:
+        self._ranking.put(blocks, use, holder, position)
+
+    def pool_ended(self, holder: int) -> None:
+        """It has let go of all that it held."""
+
+        def slices() -> Iterator[None]:
+            while self._ranking.release(holder, SLICE // 2):
+                yield
+
+        self._slices.add(slices())
+
+    def expect_pause(self) -> None:
+        """An engine is going away, so what counts is each copy's worth by the time it is back."""
+        self._paused_until = self._clock() + PAUSE_SECONDS
+
+    def _lowest_first(self) -> Iterator[tuple[Worth, Cohort[CachedBlock]]]:
+        return self._ranking.lowest_first(max(self._clock(), self._paused_until))
+
+    def worth(self, use: Use, position: int = 0) -> Worth:
+        return self._ranking.worth(use, max(self._clock(), self._paused_until), -position)
+
+    def price(self, pool: NamespacePool, slots: int) -> Worth:
+        """Of the best copy that would have to leave for so many more."""
+        lacking, worth = (slots - self.room(pool)) * pool.block_bytes, NO_WORTH
+        for worth, cohort in self._lowest_first() if lacking > 0 else ():
+            lacking -= (
+                cohort.staying * (tail := cohort.items[-1]).pool.block_bytes * (not tail.leases)
+            )
+            if lacking <= 0:
+                return worth
+        return worth
 
     def renew_grace(self, blocks: list[CachedBlock]) -> None:
         """A shard of each has landed. If that took long, the others still get their time."""
         renew_before = self._clock() - SHARD_GRACE_SECONDS / 8
         self.touch([c for c in blocks if c.cohort is not None and c.cohort.used_at < renew_before])
-
-    def request_ended(self, pool: NamespacePool, keys: Sequence[bytes], reused: int) -> None:
-        """Call once for each request, with all of its keys."""
-        blocks, ids = self.limit // pool.block_bytes, ids_of(keys)
-        if not blocks:
-            return
-        if not blocks / 2 <= pool.history.blocks <= blocks * 2:
-            pool.history = History(blocks)
-        seen, now = max(pool.history.seen(ids), reused), self._clock()
-        pool.history.note(ids)
-        self._tuner.observe(ids, seen, pool.block_bytes, self.limit)
-        self._ranking.put(pool.held(keys[seen:]), proven=False, now=now)
-        self._ranking.put(pool.held(keys[:seen]), proven=True, now=now)
 
     def restored(self, blocks: list[CachedBlock], shards: int) -> None:
         """They have been read from a store, where only what may go to any tier is."""
@@ -149,7 +169,10 @@ class RamTier:
     def _evictable(self, cause: str) -> Iterator[tuple[int, CachedBlock]]:
         """Each with how many were passed over so far. Under pressure, plainly the oldest first."""
         settled, passed = self._clock() - SHARD_GRACE_SECONDS, 0
-        for cohort in self._ranking.cohorts(self._tuner.bonus * self.limit * (cause == "full")):
+        cohorts: Iterable[Cohort[CachedBlock]] = self._ranking.oldest_first()
+        if cause == "full":
+            cohorts = (cohort for _, cohort in self._lowest_first())
+        for cohort in cohorts:
             left, has_settled = cohort.staying, cohort.used_at < settled
             for block in itertools.filterfalse(attrgetter("leases"), reversed(cohort.items)):
                 if block.cohort is cohort and (has_settled or not block.missing):
@@ -173,7 +196,9 @@ class RamTier:
 
     def expire(self, ttl: float) -> bool:
         """A slice of it. Returns whether more is due."""
-        stale = list(itertools.islice(self._ranking.unused_since(self._clock() - ttl), SLICE))
+        before = self._clock() - ttl
+        cohorts = itertools.takewhile(lambda x: x.used_at <= before, self._ranking.oldest_first())
+        stale = list(itertools.islice((b for x in cohorts for b in x.lowest_first()), SLICE))
         self.evict(stale, "expired")
         return len(stale) == SLICE
 

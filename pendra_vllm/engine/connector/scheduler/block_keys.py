@@ -13,6 +13,7 @@ from ....ipc.protocol import MAX_KEYS
 class BlockKeys:
     def __init__(self, config: OffloadingConfig) -> None:
         self.block_tokens = {group.group_id: group.tokens_per_block for group in config.groups}
+        self.group_numbers = {group: number for number, group in enumerate(self.block_tokens)}
         self.has_partial_tails = False
         # With full attention in any layer, there is no hit without the prompt's opening.
         self.needs_opening = any(g.sliding_window_size_in_chunks is None for g in config.groups)

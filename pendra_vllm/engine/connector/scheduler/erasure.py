@@ -18,8 +18,9 @@ from ....ipc.client import KeeperClient
 from ....ipc.connection import Answer
 from ....rules.keys import salt_digest
 from ....rules.privacy import Reach
-from .batches import Batches
 from .requests import Requests, RequestState
+from .stores.batches import Batches
+from .stores.owners import Owners
 
 RESET_SECONDS = 2.0  # All that the engine core waits for the keeper.
 REMEMBERED_ERASURES = 4096
@@ -28,9 +29,11 @@ REMEMBERED_ERASURES = 4096
 class PoolEraser:
     """Obeys `pendra-vllm clear`: in vLLM's pool, and in the requests in flight."""
 
-    def __init__(self, requests: Requests, batches: Batches, engine_id: str, names: str) -> None:
+    def __init__(
+        self, requests: Requests, batches: Batches, owners: Owners, engine_id: str, names: str
+    ) -> None:
         self.pool: BlockPool | None = None
-        self._requests, self._batches = requests, batches
+        self._requests, self._batches, self._owners = requests, batches, owners
         self._engine_id, self._model_names = engine_id, names
         self._due: deque[tuple[float, bytes | None]] = deque()  # When, and whose. None is all.
         self._past: deque[tuple[float, bytes | None]] = deque(maxlen=REMEMBERED_ERASURES)
@@ -47,7 +50,8 @@ class PoolEraser:
     def erase(self, salt: bytes | None) -> list[int]:
         """From any thread. Returns the tags of the requests that must store no more."""
         self._due.append((steady_time(), salt))  # First: a request then meets one or the other.
-        return [x.tag for x in list(self._requests.by_id.values()) if salt in (None, x.salt)]
+        owners = [state.owner for state in list(self._requests.by_id.values())]
+        return list({x.tag for x in owners if salt in (None, x.salt)} | self._batches.tags(salt))
 
     def admit(self, state: RequestState) -> None:
         """Call before a request can look in the pool. A beam search makes one for each step."""
@@ -55,26 +59,27 @@ class PoolEraser:
         for erased_at, salt in reversed(self._past):
             if erased_at < state.began_at:
                 return
-            if salt in (None, state.salt):
+            if salt in (None, state.owner.salt):
                 state.restrict(Reach.NOWHERE)
 
     def apply(self) -> None:
         while self._due and self.pool is not None:
             erased_at, salt = erasure = self._due.popleft()
             self._past.append(erasure)
-            states = self._requests.by_id.values()
-            erased = [x for x in states if salt in (None, x.salt) and x.began_at <= erased_at]
-            for state in erased:
-                state.restrict(Reach.NOWHERE)
-            self._batches.drop_unsent({state.tag for state in erased})
+            for state in self._requests.by_id.values():
+                if salt in (None, state.owner.salt) and state.began_at <= erased_at:
+                    state.restrict(Reach.NOWHERE)
+            self._batches.drop_unsent(salt)
+            self._owners.forget(salt)
             owned = (id for id, owner in self._salts.items() if owner == salt)
             self.pool.evict_blocks(set(range(len(self.pool.blocks)) if salt is None else owned))
 
     @contextlib.contextmanager
-    def caching(self, request: Request, blocks: list[Any]) -> Iterator[None]:
-        """Around the pool's caching of these blocks."""
+    def caching(self, request: Request, blocks: list[Any], group: int = -1) -> Iterator[None]:
+        """Around the pool's caching of these blocks. Whole ones come with their group."""
         state, hashes = self._requests.by_id.get(request.request_id), request.block_hashes
-        salt = state.salt if state else salt_digest(request.cache_salt)
+        self._owners.cached(state.owner if state else None, group, blocks)
+        salt = state.owner.salt if state else salt_digest(request.cache_salt)
         if salt or self._salts:
             self._salts.update((block.block_id, salt) for block in blocks)
         if state and state.reach is Reach.NOWHERE:  # Under hashes that no request will have.

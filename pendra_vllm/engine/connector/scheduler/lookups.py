@@ -1,8 +1,11 @@
 """Asks the keeper about a whole request at once, on the scheduler's thread."""
 
+import itertools
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from concurrent.futures import wait
+
+from vllm.v1.kv_offload.base import OffloadKey
 
 from ....ipc import protocol as p
 from ....ipc.connection import Answer, Connection
@@ -12,6 +15,7 @@ from ...telemetry.stats import EngineStats
 from .block_keys import BlockKeys
 from .load_cost import LoadCostModel
 from .requests import Question, RequestState
+from .stores.spills import Spills
 
 BLOCKING_SECONDS = 0.0025  # All that the scheduler waits in a step: under 3 ms, with its waking.
 GIVE_UP_SECONDS = 1.0  # All that a request waits for one.
@@ -34,22 +38,23 @@ class Lookups:
         self,
         block_keys: BlockKeys,
         connection_for: Callable[[RequestState], Connection | None],
-        storing: Container[bytes],
+        spills: Spills,
         load_cost: LoadCostModel,
         stats: EngineStats,
     ) -> None:
-        self._block_keys, self._connection_for, self._storing = block_keys, connection_for, storing
+        self._block_keys, self._connection_for = block_keys, connection_for
+        self._spills, self._storing = spills, spills.storing
         self._load_cost, self._stats = load_cost, stats
         self._opening = OPENING_BLOCKS * max(block_keys.block_tokens.values())
         self._blocked_seconds = 0.0
-        self.ram_blocks = 0  # How many the RAM tier may hold, by the latest answer.
 
     def step_ended(self) -> None:
         self._blocked_seconds = 0.0
 
-    def ask(self, state: RequestState, whole: bool = False) -> None:
+    def ask(self, state: RequestState, whole: bool = False, may_queue: bool = False) -> None:
         state.found, state.tiers = None, {}
-        self._send(state, whole)
+        state.reads_ahead |= may_queue and not state.request.skip_reading_external_kv
+        self._send(state, whole or may_queue)
 
     def _send(self, state: RequestState, whole: bool) -> None:
         state.asked_at, state.awaited_store, state.question = time.monotonic(), None, None
@@ -58,8 +63,19 @@ class Lookups:
             whole = whole or not block_keys.needs_opening or request.num_tokens < 8 * self._opening
             tokens = request.num_tokens if whole else self._opening
             keys = block_keys.keys(request, tokens, block_keys.has_partial_tails)
-            answer = connection.request(p.Lookup(block_keys_of(keys), state.reach))[1]
-            state.question = Question(keys, answer, whole)
+            lookup = p.Lookup(block_keys_of(keys), state.reach, state.owner.tag)
+            if state.reads_ahead and state.reused_tokens is None and not state.declined:
+                lookup.read_from = block_keys.keys_before(self._spills.owners.held_tokens(request))
+            state.question = Question(keys, connection.request(lookup)[1], whole)
+
+    def started(self, state: RequestState) -> None:
+        """Call as it first runs. What it has from RAM is in the pool now, so may leave first."""
+        is_news = state.reads_ahead or self._spills.room <= 0
+        if is_news and state.found and any(state.found.tiers):
+            keys = [key for key, tier in state.tiers.items() if tier] * (self._spills.room <= 0)
+            pooled = itertools.compress(keys, self._spills.owners.will_spill(keys))
+            if connection := self._connection_for(state):
+                connection.notify(p.RequestStarted(block_keys_of(pooled), state.owner.tag))
 
     def poll(self, state: RequestState) -> bool:
         """Sends, waits a little, and reads. True once it has an answer, or has given up."""
@@ -70,7 +86,7 @@ class Lookups:
             return False
         # An answer that the request has already waited for is used however old: it is its turn.
         stale = now - state.asked_at > FRESH_SECONDS and (may_block or not state.question)
-        if state.awaited_store or stale:
+        if state.awaited_store or stale or self._was_spilt(state):
             if state.found is not None and not may_still_wait(state):
                 self._send(state, whole=True)
             else:
@@ -90,7 +106,11 @@ class Lookups:
                 state.question = None
         if self._connection_for(state) is None:
             state.tiers = {}
-        return True
+        return not (state.awaited_store and state.found is None)
+
+    def _was_spilt(self, state: RequestState) -> bool:
+        """Since it asked. The pool had those blocks then, and may have lost them by now."""
+        return bool(state.tiers) and self._storing.any_ended(state.tiers, state.asked_at)
 
     def _block_on(self, answer: Answer, state: RequestState) -> None:
         seconds = BLOCKING_SECONDS - self._blocked_seconds
@@ -104,16 +124,37 @@ class Lookups:
         if not isinstance(found := question.answer.result(), p.Found):
             return
         state.restrict(found.reach)
-        self.ram_blocks = found.ram_blocks
-        storing = (key in self._storing for key in question.keys)
-        if not question.whole and (any(found.tiers) or state.pool_hit_tokens or any(storing)):
+        self._spills.note_answer(state.owner, found)
+        storing, owners = (key in self._storing for key in question.keys), self._spills.owners
+        is_known = any(found.tiers) or state.pool_hit_tokens or any(storing)
+        if not question.whole and (is_known or owners.held_tokens(state.request)):
             self.ask(state, whole=True)
             return
         tiers, tokens = found.tiers, state.request.num_tokens
-        past_pool = tiers[len(tiers) * state.pool_hit_tokens // tokens :]
+        first = len(tiers) * state.pool_hit_tokens // tokens
+        past_pool = tiers[first:].replace(bytes([Tier.DISK]), bytes([Tier.RAM]), found.read_ahead)
+        if found.ram_usable and self._ask_pool(state, question.keys[first:], past_pool):
+            return
         if self._load_cost.should_compute(
             past_pool, tokens - state.pool_hit_tokens, found.disk_rate
         ):
             self._stats.declined(state)
             tiers = tiers.replace(bytes([Tier.DISK]), bytes([Tier.NONE]))
         state.found, state.tiers = found, dict(zip(question.keys, tiers, strict=True))
+        if self._was_spilt(state) and may_still_wait(state):
+            self.ask(state, whole=True)
+
+    def _ask_pool(self, state: RequestState, keys: list[OffloadKey], tiers: bytes) -> bool:
+        """A hybrid's pool can't serve its attention blocks once it has lost their window or state.
+
+        So they take the way through RAM, to join those there. True if the request is to wait.
+        """
+        if state.has_asked_pool or not (held := len(tiers.rstrip(b"\0"))):
+            return False
+        end = held + len(self._block_keys.block_tokens) - 1
+        absent = (key for key, tier in zip(keys[:end], tiers, strict=False) if not tier)
+        state.has_asked_pool = True
+        state.awaited_store = self._spills.store_for(state.owner, absent)
+        if state.awaited_store:
+            state.found, state.tiers = None, {}
+        return state.awaited_store is not None

@@ -8,7 +8,6 @@ from typing import Any, TypeVar, cast
 
 from vllm.v1.kv_offload import base
 from vllm.v1.kv_offload.base import LoadStoreSpec, LookupResult, OffloadKey, ReqContext
-from vllm.v1.kv_offload.config import OffloadingConfig
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from ....faults import Contained
@@ -20,12 +19,13 @@ from ....rules.keys import SlotLayout, block_keys_of
 from ....rules.privacy import Reach
 from ...telemetry.stats import EngineStats
 from ..jobs import LoadOrder
-from .batches import Offer
 from .block_keys import BlockKeys
 from .erasure import NamespaceReset
 from .load_cost import LoadCostModel
 from .lookups import Lookups, forget_answer, may_still_wait
 from .requests import Requests, RequestState
+from .stores.batches import Offer
+from .stores.spills import Spills
 
 _SOURCES = {int(Tier.RAM): CacheHitSource.HOST, int(Tier.DISK): CacheHitSource.DISK}
 _MEDIA = {int(Tier.RAM): base.Medium.CPU, int(Tier.DISK): base.Medium.STORAGE}
@@ -53,18 +53,21 @@ def _no_store() -> base.PrepareStoreOutput:
 
 class PendraManager(base.OffloadingManager):
     def __init__(
-        self, config: OffloadingConfig, client: KeeperClient, requests: Requests, stats: EngineStats
+        self,
+        block_keys: BlockKeys,
+        client: KeeperClient,
+        requests: Requests,
+        spills: Spills,
+        stats: EngineStats,
     ) -> None:
         self.reset = NamespaceReset(client)
         self.problem: str | None = None  # Why this engine serves uncached, from now on.
         self.contained = Contained("track a request, and so caches no more", self._give_up)
         self._client, self._requests, self._stats = client, requests, stats
-        self._storing: dict[bytes, Reach] = {}
-        self.block_keys = BlockKeys(config)
+        self._spills, self._storing = spills, spills.storing
+        self.block_keys = block_keys
         self.load_cost = LoadCostModel()
-        self.lookups = Lookups(
-            self.block_keys, self._connection_for, self._storing, self.load_cost, stats
-        )
+        self.lookups = Lookups(block_keys, self._connection_for, spills, self.load_cost, stats)
 
     def start(self, layout: SlotLayout) -> None:
         """In the session's thread, before there is a connection to use."""
@@ -73,15 +76,19 @@ class PendraManager(base.OffloadingManager):
     def _give_up(self, error: Exception) -> None:
         self.problem = self.problem or f"{type(error).__name__} in Pendra; see the engine's log"
 
+    @property
+    def connection(self) -> Connection | None:
+        """If the tiers may be used."""
+        return None if self.reset.is_due or self.problem else self._client.connection
+
     def _connection_for(self, state: RequestState) -> Connection | None:
         self._requests.check_adapter(state)
-        unusable = state.reach is Reach.NOWHERE or self.reset.is_due or self.problem
-        return None if unusable else self._client.connection
+        return None if state.reach is Reach.NOWHERE else self.connection
 
     @_or_else(base.RequestOffloadingContext)
     def on_new_request(self, req_context: ReqContext) -> base.RequestOffloadingContext:
         if state := self._requests.by_id.get(req_context.req_id):
-            self.lookups.ask(state)
+            self.lookups.ask(state, may_queue=len(self._requests.by_id) > 1)
         return base.RequestOffloadingContext()
 
     @_or_else(list)
@@ -137,24 +144,25 @@ class PendraManager(base.OffloadingManager):
         elif found and not found.ram_usable and not found.disk_usable:
             keys = ()
         held = (Tier.RAM,) if found and found.ram_usable else (Tier.RAM, Tier.DISK)
-        unheld = (key for key in keys if state.tiers.get(key) not in held)
-        if not (wanted := [key for key in unheld if self._storing.get(key, 0) < reach]):
+        due = self._spills.to_store_now(state.owner, keys)
+        unheld = (key for key in due if state.tiers.get(key) not in held)
+        if not (wanted := [key for key in unheld if self._storing.reach_of(key) < reach]):
             return _no_store()
         end = req_context.get_offload_key_position(wanted[0]) or 0
         if trigger is base.StoreTrigger.ON_HANDOFF and not block_keys.is_whole_block(end):
             reach = Reach.PRIVATE  # The rest of a partial block may hold another request's tokens.
         start = max(end - block_keys.block_tokens[base.get_offload_group_idx(wanted[0])], 0)
-        self._storing.update(dict.fromkeys(wanted, reach))
+        self._storing.began(wanted, reach)
+        self._spills.took_room(len(wanted))
         state.stores += 1
         position = block_keys.keys_before(start)
-        span = p.Span(block_keys_of(wanted), reach, state.tag, position, state.salt)
+        span = p.Span(block_keys_of(wanted), reach, state.owner.tag, position, state.owner.salt)
         on_end = functools.partial(self._store_ended, state, wanted)
         return base.PrepareStoreOutput(wanted, Offer(span, on_end), [])
 
     def _store_ended(self, state: RequestState, keys: list[OffloadKey]) -> None:
         state.stores -= 1
-        for key in keys:
-            self._storing.pop(key, None)
+        self._storing.ended(keys)
         self._retire(state)
 
     @_or_else(base.StepResult)
@@ -183,12 +191,20 @@ class PendraManager(base.OffloadingManager):
         if self._requests.by_id.get(request.request_id) is state:  # A caller may reuse its id.
             del self._requests.by_id[request.request_id]
         if reused is not None and (connection := self._connection_for(state)):
-            computed = min(request.num_computed_tokens, request.num_tokens)
-            keys = block_keys_of(self.block_keys.keys(request, computed))
-            # A prompt of whole blocks always computes its last token again, which is no work.
-            worked = computed - reused > min(self.block_keys.block_tokens.values())
-            known = self.block_keys.keys_before(reused + 1)
-            connection.notify(p.RequestEnded(keys, state.reach, state.tag, known, worked))
+            computed, block_keys = (
+                min(request.num_computed_tokens, request.num_tokens),
+                self.block_keys,
+            )
+            keys, known = block_keys.keys(request, computed), block_keys.keys_before(reused + 1)
+            # A prompt of whole blocks always computes its last block again, which is no work.
+            is_repeat = (
+                block_keys.is_whole_block(computed) and computed == request.num_prompt_tokens
+            )
+            worked = not is_repeat or computed - reused > min(block_keys.block_tokens.values())
+            ended = p.RequestEnded(block_keys_of(keys), state.reach, state.owner.tag, known, worked)
+            ended.prompt_keys = block_keys.keys_before(request.num_prompt_tokens)
+            ended.tokens, ended.reply_tokens = computed, request.num_output_tokens
+            self._spills.request_ended(connection, state.owner, keys, ended)
 
     @_or_else(lambda: None)
     def reset_cache(self) -> None:

@@ -23,6 +23,7 @@ from ...frontend.guard import VERDICT, began_at
 from ...identity.adapters import Adapter, Adapters
 from ...identity.request_inputs import name_rendered_media, unhashed_inputs
 from ...telemetry.stats import RequestStats
+from .stores.owners import Owner, new_tag
 
 logger = init_logger("vllm.pendra")
 
@@ -33,38 +34,34 @@ class Question(NamedTuple):
     whole: bool  # Or only about the prompt's opening.
 
 
-def _new_tag() -> int:
-    return secrets.randbits(62)
-
-
 @dataclass(eq=False, kw_only=True)
 class RequestState(RequestStats):
-    _reach: Reach
-    salt: bytes
+    owner: Owner
     adapter: str | None
     began_at: float  # Of the call that made it.
-    tag: int = field(default_factory=_new_tag)  # Names it to the keeper.
     question: Question | None = None
     asked_at: float = float("-inf")
     waiting_since: float | None = None
     tiers: dict[OffloadKey, int] = field(default_factory=dict)
     awaited_store: bytes | None = None
+    reads_ahead: bool = False
+    has_asked_pool: bool = False  # To store what it holds but can't serve.
     stores: int = 0
     finished: bool = False
 
     @property
     def reach(self) -> Reach:
-        return self._reach
+        return self.owner.reach
 
     @property
     def may_be_announced(self) -> bool:
         """In vLLM's pool events. Not before the keeper has answered: a setting may have changed."""
         answer = self.question.answer if self.question else None
         found = self.found or (answer and answer.done() and answer.result())
-        return isinstance(found, Found) and min(self._reach, found.reach) > Reach.PRIVATE
+        return isinstance(found, Found) and min(self.reach, found.reach) > Reach.PRIVATE
 
     def restrict(self, reach: Reach) -> None:
-        self._reach = min(self._reach, reach)
+        self.owner.restrict(reach)
 
 
 class Requests:
@@ -118,14 +115,12 @@ class Requests:
         if request.lora_request:
             adapter = self.adapters.for_request(request.lora_request)
             digest = adapter.digest if adapter else secrets.token_hex(16)
-        self.by_id[request.request_id] = state = RequestState(
-            request,
-            split,
-            _reach=self._reach_of(request, adapter, split, capped),
-            salt=salt_digest(request.cache_salt),
-            adapter=digest,
-            began_at=began_at(extra),
+        owner = Owner(
+            self._reach_of(request, adapter, split, capped), salt_digest(request.cache_salt)
         )
+        owner.may_spill = (request.kv_transfer_params or {}).get("max_offload_tokens") is None
+        state = RequestState(request, split, owner=owner, adapter=digest, began_at=began_at(extra))
+        self.by_id[request.request_id] = state
         # Past our front end, nothing keeps a client's media ids to this run.
         unscoped = VERDICT not in extra or self._config.ec_transfer_config is not None
         run = self._run if request.mm_features and unscoped else None
@@ -152,9 +147,9 @@ class Requests:
 
     def retag(self, tags: Container[int]) -> None:
         """The keeper is to refuse what they have sent, but not what they compute from now on."""
-        for state in self.by_id.values():
-            if state.tag in tags:
-                state.tag = _new_tag()
+        for owner in (state.owner for state in self.by_id.values()):
+            if owner.tag in tags:
+                owner.tag = new_tag()
 
     def check_adapter(self, state: RequestState) -> None:
         """If it has changed under the request, its keys no longer name its bytes."""

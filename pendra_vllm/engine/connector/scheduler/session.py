@@ -6,7 +6,7 @@ The scheduler's thread owns it. A thread of its own hashes the weights, and then
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -28,12 +28,15 @@ from ...identity.namespace_inputs import engine_inputs
 from ...telemetry.divergence import Divergences
 from ...telemetry.events import Events
 from ...telemetry.stats import EngineStats
-from .batches import Batches
+from ..jobs import StoreBatch
+from .block_keys import BlockKeys
 from .engine_core import Core
 from .erasure import RESET_SECONDS, PoolEraser
 from .live_weights import LiveWeights
 from .manager import PendraManager
 from .requests import Requests, RequestState
+from .stores.batches import Batches
+from .stores.spills import Spills
 
 logger = init_logger("vllm.pendra")
 
@@ -65,30 +68,39 @@ class EngineSession:
         id, variables = offloading.engine_id, own_variables()
         self.requests = Requests(config, lambda: self.client.reach)
         self.batches = Batches(offloading.parallel.world_size)
-        self.eraser = PoolEraser(self.requests, self.batches, id, model_names(config))
+        block_keys, step_tokens = (
+            BlockKeys(offloading),
+            config.scheduler_config.max_num_batched_tokens,
+        )
+        self.spills = spills = Spills(self.batches, block_keys, step_tokens)
+        self.eraser = PoolEraser(
+            self.requests, self.batches, spills.owners, id, model_names(config)
+        )
+        self.save_now: Callable[[StoreBatch, float], object] | None = None  # On all ranks.
         self.weights = LiveWeights(self.requests, self._weights_changed, self._doubt_copies)
         self.client: KeeperClient = KeeperClient(
             self.home, variables, "scheduler", id, on_erase=self._on_erase
         )
         self.stats = EngineStats(min(group.tokens_per_block for group in offloading.groups))
         self.divergences = Divergences(max(group.tokens_per_block for group in offloading.groups))
-        self.manager = PendraManager(offloading, self.client, self.requests, self.stats)
+        self.manager = PendraManager(block_keys, self.client, self.requests, spills, self.stats)
         self.events: Events | None = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
             self.events = Events(lambda batch: self.core.publish(batch) if self.core else None)
-        self.reporting = Contained("report")
+        self.reporting, self._saving = Contained("report"), Contained("save the pool")
         self._config, self._caches = config, caches
         self._identified = threading.Event()
         self._closing = threading.Event()
         self._reported: tuple[Connection, bytes] | None = None
         self._thread: threading.Thread | None = None
 
-    def bind(self, core: Core) -> None:
-        self.core = core
+    def bind(self, core: Core, save_now: Callable[[StoreBatch, float], object]) -> None:
+        self.core, self.save_now = core, save_now
         self.weights.start(core)
 
-    def bind_pool(self, pool: BlockPool) -> None:
+    def bind_pool(self, pool: BlockPool, spilling_groups: Iterable[int]) -> None:
         self.pool = self.eraser.pool = pool
+        self.spills.bind(pool, spilling_groups)
 
     def start(self, shards: Sequence[WorkerReport]) -> None:
         if self._thread is None:  # vLLM gathers the reports again after each wake-up.
@@ -188,9 +200,25 @@ class EngineSession:
     def count_start(self, state: RequestState, reused: int) -> None:
         """Call as a request runs, also after a preemption."""
         if state.reused_tokens is None:
+            self.manager.lookups.started(state)
             self.stats.started(state, reused, bool(self._config.cache_config.enable_prefix_caching))
             self.stats.lost(self.divergences.observe(state.request, reused))
             self.manager.load_cost.prefill_began(state, reused)
+
+    def save_pool(self, seconds: float) -> None:
+        """Call between steps, before the pool loses its blocks."""
+
+        def send(seconds: float) -> None:
+            self.eraser.apply()
+            if batch := self.batches.take(set(), True, self.spills.ram_blocks)[0]:
+                try:
+                    self.save_now and self.save_now(batch, seconds)
+                finally:
+                    self.batches.reported(batch.id)
+
+        with self._saving:
+            self.eraser.apply()
+            self.spills.flush(self.manager.connection if self.save_now else None, seconds, send)
 
     @contextlib.contextmanager
     def pause(self) -> Iterator[None]:
@@ -213,6 +241,7 @@ class EngineSession:
         return erased
 
     def _weights_changed(self) -> None:
+        self.spills.owners.forget()
         if self.events:
             self.events.forget_weights()
 

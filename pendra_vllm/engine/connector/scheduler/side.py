@@ -18,14 +18,15 @@ from vllm.v1.request import Request
 
 from ..jobs import Step
 from ..spec import PendraSpec
-from .batches import Offer
 from .lookups import forget_answer
 from .manager import PendraManager
 from .session import EngineSession
+from .stores.batches import Offer
 
 
 class SchedulerSide(scheduler.OffloadingConnectorScheduler):
     manager: PendraManager
+    spilling_groups: list[int]
 
     def __init__(self, session: EngineSession, config: VllmConfig, caches: KVCacheConfig) -> None:
         super().__init__(PendraSpec(session.offloading, session.manager), config, caches)
@@ -33,6 +34,7 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
         self.session = session
         self.already_whole: set[int] = set()  # Of this step's store jobs.
         self._states, self._batches = session.requests.by_id, session.batches
+        self._spills, self._owners = session.spills, session.spills.owners
         self._contained = session.manager.contained
         self._has_assigned = False
 
@@ -51,6 +53,7 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
     ) -> tuple[int | None, bool]:
         with self._contained:
             state = self._states[request.request_id]
+            self._spills.offer_evicted(self.manager.connection)  # Some may be this request's.
             state.pool_hit_tokens = num_computed_tokens
             if not (request.skip_reading_external_kv or self.manager.lookups.poll(state)):
                 return None, False
@@ -85,6 +88,10 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
 
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, Any]:
         self.session.weights.after_request()
+        with self._contained:
+            if state := self._states.get(request.request_id):
+                self.session.requests.check_adapter(state)
+                self._owners.finished(state.owner, block_ids)
         return super().request_finished(request, block_ids)
 
     def pool_is_crowded(self) -> bool:
@@ -105,7 +112,9 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
             # A finished request's blocks may be reused in this very step. Others it still makes.
             while self.already_whole:
                 self._add(meta.store_jobs.pop(self.already_whole.pop()))
-            ram_blocks = self.manager.lookups.ram_blocks
+            self._spills.gather(self.manager.connection, written)
+            self.session.eraser.apply()  # One that comes later finds their tags, and bans them.
+            ram_blocks = self._spills.ram_blocks
             step.stores, step.overwritten = self._batches.take(written, idle, ram_blocks)
             for job in meta.store_jobs.values():
                 self._add(job)
@@ -118,8 +127,11 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
         with self._contained:
             self.session.eraser.apply()
             self.manager.lookups.step_ended()
-            for state in filter(None, map(self._states.get, output.preempted_req_ids or ())):
+            preempted = list(filter(None, map(self._states.get, output.preempted_req_ids or ())))
+            for state in preempted:
                 forget_answer(state)
+                self.session.requests.check_adapter(state)
+            self._owners.step_scheduled({state.owner for state in preempted})
         if output.scheduled_new_reqs:
             with self.session.reporting:
                 for new in output.scheduled_new_reqs:
@@ -148,7 +160,8 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
     def has_pending_push_work(self) -> bool:
         with self._contained:
             self.session.eraser.apply()  # An idle engine asks only this when it wakes.
-        return self._must_assign() or self._batches.pending or super().has_pending_push_work()
+        has_stores = self._batches.pending or self._spills.has_work
+        return self._must_assign() or has_stores or super().has_pending_push_work()
 
     def reset_and_erase(self) -> bool:
         """An external reset, or a pause that clears the caches. A sleep doesn't come here."""
@@ -156,7 +169,8 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
         erased, is_pausing = False, self.session.is_pausing
         with self._contained:
             self._batches.drop_unsent()
-            tags = self._batches.tags_in_flight()
+            self._owners.forget()
+            tags = self._batches.tags()
             self.session.requests.retag(tags)
             erased = self.session.erase_copies(list(tags), unless_shared=is_pausing)
         return erased or is_pausing  # vLLM would leave a failed pause half done.

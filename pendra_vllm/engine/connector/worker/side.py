@@ -32,7 +32,7 @@ from ....transfer.selfcheck import Speeds, self_check
 from ...frontend.arguments import SPLITS
 from ...identity.namespace import RankAssignment, WorkerReport, describe_worker
 from ...identity.weights import LoadedWeights
-from ..jobs import LoadOrder, Step
+from ..jobs import LoadOrder, Step, StoreBatch
 from . import devices
 from .loads import Loads
 from .relay import Relay
@@ -175,6 +175,13 @@ class WorkerSide:
                 transfers.assign(step.assignments[parallel.rank])
             return transfers.client.connection
         return None
+
+    def save_now(self, batch: StoreBatch, seconds: float) -> None:
+        """Between steps. Once it returns, nothing reads the pool for any store."""
+        with self._contained:
+            if (transfers := self.transfers) and (connection := transfers.client.connection):
+                transfers.model_is_idle = True
+                transfers.stores.save_now(batch, connection, seconds)
 
     def start_loads(self) -> None:
         for job_id, job in self._step.loads.items():

@@ -38,6 +38,7 @@ class _Storing:
     leases: list["_Lease"] = field(default_factory=list)
     commit: Answer | None = None  # Of its last lease. With that, any later lookup finds it.
     size: int = 0
+    is_reported: bool = True  # Not if the scheduler has waited for it.
 
 
 @dataclass(eq=False)
@@ -97,14 +98,31 @@ class Stores:
         """A dropped store succeeds too: the keeper alone knows what it holds."""
         results = []
         while self._results:
-            results.append(result := self._results.popleft())
-            del self._unreported[result.job_id]
+            result = self._results.popleft()
+            if self._unreported.pop(result.job_id).is_reported:
+                results.append(result)
         return results
 
-    def close(self) -> None:
-        deadline = time.monotonic() + 1
-        while len(self._results) < len(self._unreported) and time.monotonic() < deadline:
+    def save_now(self, order: StoreBatch, connection: Connection, seconds: float) -> None:
+        """Waits for it and all before it, and gives up what is left after so long."""
+        if not self.submit(order, connection):
+            return
+        batch = self._unreported[order.id]
+        batch.is_reported = False
+        if not self._wait(seconds):
+            self._inbox.put(self._abandon)
+            self._wait(FENCE_SECONDS)
+
+    def _wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while len(self._results) < len(self._unreported):
+            if time.monotonic() > deadline:
+                return False
             time.sleep(POLL_SECONDS)
+        return True
+
+    def close(self) -> None:
+        self._wait(1)
         self._inbox.put(None)
         self._thread.join(5)
 

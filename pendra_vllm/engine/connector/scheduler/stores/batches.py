@@ -4,17 +4,19 @@ The scheduler's thread owns it. It knows no request, so any block of the pool ca
 """
 
 import itertools
+import math
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from vllm.v1.kv_offload.base import LoadStoreSpec
 
-from ....ipc import protocol as p
-from ....rules.units import MIB
-from ..jobs import StoreBatch
+from .....ipc import protocol as p
+from .....rules.units import MIB
+from ...jobs import StoreBatch
 
 # Decoding makes a few blocks at each step, and a batch has its own cost on every rank.
 GATHER_SECONDS = 0.1
@@ -51,10 +53,10 @@ class Batches:
     def pending(self) -> bool:
         return bool(self._sent or self._open.offers)
 
-    def add(self, offer: Offer, groups: list[int], ids: list[int]) -> None:
+    def add(self, offer: Offer, groups: list[int], ids: list[int], is_urgent: bool = False) -> None:
         """For each key, its group's number and its block. They must be whole by the next `take`."""
         batch = self._open
-        batch.opened_at = batch.opened_at or time.monotonic()
+        batch.opened_at = -math.inf if is_urgent else batch.opened_at or time.monotonic()
         batch.offers.append(offer)
         batch.groups += groups
         batch.ids += ids
@@ -85,12 +87,13 @@ class Batches:
     def _leases(self, offers: list[Offer], ram_blocks: int) -> Iterator[tuple[bytes, int]]:
         """Encoded here, once for all ranks."""
         size = min(ram_blocks // LEASES_IN_RAM, MAX_LEASE_BYTES // self.slot_bytes)
-        size, count = max(size, MIN_LEASE_BYTES // self.slot_bytes, 1), 0
+        least = min(MIN_LEASE_BYTES // self.slot_bytes, ram_blocks // 4 or p.MAX_KEYS)
+        size, count = max(size, least, 1), 0
         spans: list[p.Span] = []
         for offer in offers:
             span, start = offer.span, 0
             while keys := span.keys[start : start + size - count]:
-                spans.append(p.Span(keys, span.reach, span.tag, span.position + start, span.salt))
+                spans.append(replace(span, keys=keys, position=span.position + start))
                 start, count = start + len(keys), count + len(keys)
                 if count == size:
                     yield msgspec.msgpack.encode(p.Reserve(spans)), count
@@ -98,24 +101,28 @@ class Batches:
         if spans:
             yield msgspec.msgpack.encode(p.Reserve(spans)), count
 
-    def reported(self, id: int, ranks: int) -> None:
-        self._sent[id].reports += ranks
+    def reported(self, id: int, ranks: int | None = None) -> None:
+        """By so many ranks, or by all."""
+        self._sent[id].reports += ranks or self._ranks
         if self._sent[id].reports == self._ranks:
             self._end(self._sent.pop(id))
 
-    def drop_unsent(self, tags: Container[int] | None = None) -> None:
-        """Of these requests, or of all."""
+    def drop_unsent(self, salt: bytes | None = None) -> None:
+        """Of this tenant, or of all."""
         batch, self._open, dropped, start = self._open, _Gathered(), _Gathered(), 0
         for offer in batch.offers:
             own = slice(start, start := start + len(offer.span.keys))
-            if tags is None or offer.span.tag in tags:
+            if salt in (None, offer.span.salt):
                 dropped.offers.append(offer)
             else:
                 self.add(offer, batch.groups[own], batch.ids[own])
         self._end(dropped)
 
-    def tags_in_flight(self) -> set[int]:
-        return {offer.span.tag for batch in self._sent.values() for offer in batch.offers}
+    def tags(self, salt: bytes | None = None) -> set[int]:
+        """Of this tenant's offers, or of all. From any thread."""
+        batches = [self._open, *list(self._sent.values())]  # In the order that an offer takes.
+        spans = [offer.span for batch in batches for offer in list(batch.offers)]
+        return {span.tag for span in spans if salt in (None, span.salt)}
 
     def _end(self, batch: _Gathered) -> None:
         for offer in batch.offers:

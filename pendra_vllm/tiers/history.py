@@ -1,0 +1,140 @@
+"""Remembers who used each key last, held or not, and learns from it. The keeper's loop owns it.
+
+It has a fixed size, and keeps 32 bits of a key.
+"""
+
+import itertools
+import mmap
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from ..rules.worth import AGES, EDGES, Kind, LifeTable, Part, age_of, prompt_kind
+
+KEYS, USES = 2**21, 2**16
+REFRESH_REQUESTS = 64, 512  # At first, and at most.
+AGEINGS_AT_ONCE = 2048
+_LOW = 2**32 - 1
+
+
+class Shape(NamedTuple):
+    """Of a request that has ended."""
+
+    prompt_keys: int
+    tokens_per_key: float
+    reply_tokens: int
+
+
+class Use(msgspec.Struct, eq=False, gc=False):
+    """One part of one request. With no kind, that request has yet to end."""
+
+    kind: Kind | None
+    used_at: float
+    serial: int
+    start: int = 0  # Among the request's keys.
+    end: int = 0
+    tag: int = 0
+    engine: int = 0
+    turn: int = 0
+    shared: int = 0  # How many of the conversation's keys it took over from another.
+    prompt_keys: int = 0
+    waiting: float = 1.0  # The share of its keys that haven't been used again.
+    holder: int = 0  # The pool that has its blocks, until that spills them.
+    is_bound_for_store: bool = False
+
+
+class History:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.table = LifeTable()
+        self.by_tag: dict[int, list[Use]] = {}
+        self._clock = clock
+        self._keys = memoryview(mmap.mmap(-1, 8 * KEYS, mmap.MAP_PRIVATE)).cast("Q")
+        self._uses: list[Use] = []  # A ring, by serial.
+        self._serial = self._requests = self._refreshed = self._returns = 0
+        self._aged = [0] * AGES  # The serial of the next use to reach each age.
+
+    def observe(
+        self, namespace: str, keys: Sequence[bytes], tag: int, engine: int, shape: Shape
+    ) -> tuple[list[Use], Use | None]:
+        """A request's parts, and the earlier request that it goes on from."""
+        mix = zlib.crc32(namespace.encode()) * (2**32 + 1)
+        ids, now = [int.from_bytes(key[:8]) ^ mix for key in keys], self._clock()
+        self._age(now)
+        seen, last = self._count_returns(ids, now)
+        if last and not (seen > last.shared and 2 * seen >= last.prompt_keys + last.shared):
+            last = None
+        turn, shared = (last.turn + 1, last.shared) if last else (0, seen)
+        prompt_keys = min(shape.prompt_keys, len(ids))
+        new_tokens = int((len(ids) - seen) * shape.tokens_per_key)
+        kinds = Kind(Part.SHARED), prompt_kind(turn, new_tokens, shape.reply_tokens)
+        bounds = itertools.pairwise((0, min(shared, prompt_keys), prompt_keys, len(ids)))
+        parts = list(zip((*kinds, Kind(Part.REPLY)), bounds, strict=True))
+        uses, table = list[Use](), self._keys
+        for kind, (start, end) in reversed(parts):  # Of equal worth, the earlier serial goes first.
+            if start < end:
+                use = Use(
+                    kind, now, self._serial, start, end, tag, engine, turn, shared, prompt_keys
+                )
+                uses.insert(0, self._add(use))
+                for id in ids[start:end]:
+                    table[id % KEYS] = id & ~_LOW | use.serial & _LOW
+        if uses:
+            self.by_tag[tag] = uses
+        self._count_request(returns=last is not None)
+        return uses, last
+
+    def parts(self, tag: int, position: int, count: int) -> Iterator[tuple[Use, slice]]:
+        """Of so many keys of a request that has ended, from this position on."""
+        uses = self.by_tag.get(tag, ())
+        for use in uses:
+            end = count if use is uses[-1] else min(use.end - position, count)
+            if (start := max(use.start - position, 0)) < end:
+                yield use, slice(start, end)
+
+    def _add(self, use: Use) -> Use:
+        if len(self._uses) < USES:
+            self._uses.append(use)
+        else:
+            oldest, self._uses[use.serial % USES] = self._uses[use.serial % USES], use
+            if oldest in self.by_tag.get(oldest.tag, ()):
+                del self.by_tag[oldest.tag]
+        self._serial += 1
+        return use
+
+    def _count_returns(self, ids: list[int], now: float) -> tuple[int, Use | None]:
+        """How many at the start were seen before, and the last use of the deepest."""
+        table, seen, deepest, use = self._keys, 0, None, None
+        serials = [table[id % KEYS] ^ id & ~_LOW for id in reversed(ids)]  # Past _LOW if another's.
+        for serial, run in itertools.groupby(
+            serial if serial <= _LOW else -1 for serial in serials
+        ):
+            if serial >= 0 and (self._serial - 1 - serial) & _LOW < len(self._uses):
+                use = self._uses[serial % USES]
+            if use and use.kind:  # A key that has been overwritten goes with those after it.
+                count, deepest = sum(1 for _ in run), deepest or use
+                share = min(count / (use.end - use.start), use.waiting)
+                self.table.returned[use.kind][int(age_of(now - use.used_at))] += share
+                use.waiting -= share
+                seen += count
+        return seen, deepest
+
+    def _age(self, now: float) -> None:
+        """Counts each use as waiting at each age that it reaches."""
+        uses, waited, left = self._uses, self.table.waited, AGEINGS_AT_ONCE
+        reached = self._serial
+        for age, serial in enumerate(self._aged):
+            serial, before = max(serial, self._serial - len(uses)), now - EDGES[age]
+            while left and serial < reached and (use := uses[serial % USES]).used_at <= before:
+                if use.waiting and use.kind:
+                    waited[use.kind][age] += use.waiting
+                serial, left = serial + 1, left - 1
+            self._aged[age] = reached = serial
+
+    def _count_request(self, returns: bool) -> None:
+        self._requests, self._returns = self._requests + 1, self._returns + returns
+        least, most = REFRESH_REQUESTS
+        if (new := self._requests - self._refreshed) >= min(max(self._requests // 16, least), most):
+            self.table.refresh(new, self._returns)
+            self._refreshed, self._returns = self._requests, 0
