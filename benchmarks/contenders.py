@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -36,10 +37,11 @@ class Contender:
         folder: Path,
         model: str | Path,
         flags: Sequence[str],
-        ram_gib: int = 1,
+        ram_gib: float = 1,
         rig: bool = True,
+        uses_disk: bool = True,
     ) -> None:
-        self.ram_bytes = ram_gib * 2**30
+        self.ram_bytes, self.has_disk = int(ram_gib * 2**30), self.has_disk and uses_disk
         self.host = Host(folder / re.sub(r"\W+", "-", self.name))
         self.saved = self.host.cache_dir
         self._model, self._flags, self._rig = model, flags, rig
@@ -82,6 +84,7 @@ class Pendra(Contender):
     def start(self) -> None:
         self.host.home.write_setting("disk_cap", self.disk_cap)
         self.host.home.write_setting("ram", f"{self.ram_bytes}B")
+        self.host.home.write_setting("mode", "memory+nvme" if self.has_disk else "memory")
         self._serve(PENDRA, engines=1)
 
     def rest(self) -> None:
@@ -93,7 +96,11 @@ class Pendra(Contender):
         self.host.settle()
 
     def empty_ram(self) -> None:
-        self.host.restart_keeper()
+        """Not by a restart of the keeper, which would read ahead."""
+        self.host.settle()
+        self.host.run("config", "set", "ram", "off", "--yes")
+        eventually(lambda: not self.host.status().tiers["ram"].held_bytes)
+        self.host.run("config", "set", "ram", f"{self.ram_bytes}B")
 
 
 class OwnRam(Contender):
@@ -145,16 +152,6 @@ class OwnDisk(OwnRam):
             shutil.rmtree(folder)
 
 
-class OwnDiskInChunks(OwnDisk):
-    """Larger files, and fewer readers than its default of 16."""
-
-    name = "vLLM RAM + fs, chunks of 8"
-
-    def extra(self) -> dict[str, object]:
-        tiers = [{"type": "fs", "root_dir": str(self.saved), "n_read_threads": 4}]
-        return super().extra() | {"blocks_per_chunk": 8, "secondary_tiers": tiers}
-
-
 class LmCache(Contender):
     name = "LMCache"
     has_ram = has_disk = True
@@ -166,14 +163,14 @@ class LmCache(Contender):
         env = {"LMCACHE_TRACK_USAGE": "false", "PYTHONPATH": str(Path(__file__).parent / "lmcache")}
         disk = {"type": "fs_native", "base_path": str(self.saved), "use_odirect": True}
         # It loads from disk only into free RAM, of which it keeps a fifth: too little at 1 GiB.
-        size = self.ram_bytes >> 30 if self._process is None else 3
+        size = self.ram_bytes / 2**30 if self._process is None else 3
         words = (
             f"server --host 127.0.0.1 --port {port} --http-host 127.0.0.1 --http-port {http_port} "
-            f"--disable-observability --l1-size-gb {size} --l1-init-size-gb {size} "
-            "--eviction-policy LRU --l2-adapter"
-        ).split()
+            f"--disable-observability --l1-size-gb {size} --l1-init-size-gb {math.ceil(size)} "
+            "--eviction-policy LRU"
+        ).split() + ["--l2-adapter", json.dumps(disk)] * self.has_disk
         with (self.host.folder / "lmcache.log").open("ab") as log:
-            command = [LMCACHE_BIN / "lmcache", *words, json.dumps(disk)]
+            command = [LMCACHE_BIN / "lmcache", *words]
             self._process = subprocess.Popen(
                 command, env=self.host.env | env, stdout=log, stderr=log
             )
@@ -212,6 +209,5 @@ CONTENDERS = {
     "ram": OwnRam,
     "ram-sync": OwnRamSync,
     "fs": OwnDisk,
-    "fs-chunks": OwnDiskInChunks,
     "lmcache": LmCache,
 }

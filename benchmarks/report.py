@@ -12,7 +12,7 @@ from . import measure
 from .workloads import Samples
 
 OURS = "Pendra"
-UNPLOTTED = ("pool hit", "no load", "reused")
+UNPLOTTED = ("pool hit", "miss")
 ON_A_CPU = "With no GPU, vLLM's own offloading copies through the CPU rig's memmove."
 
 
@@ -53,7 +53,7 @@ def table(starts: Sequence[Samples]) -> str:
         found = [samples.get((row, name)) for name in (OURS, *peers)]
         count = str(max(len(values or ()) for values in found))
         figures.append([row, count, *(_median(values) if values else "-" for values in found)])
-        if row.startswith("chat, first token"):
+        if row.startswith("chat") and "first token" in row:
             tails = (_figure(np.percentile(values, 99)) if values else "-" for values in found)
             figures.append([f"{row}, p99", count, *tails])
     ratios = [[row, *(_ratio(starts, row, name) for name in peers)] for row in rows]
@@ -79,7 +79,7 @@ def plot(samples: Samples, path: Path) -> None:
         low, median, high = np.array([np.percentile(v, (25, 50, 75)) for v in found.values()]).T
         colours = ["#1f6feb" if name == OURS else "#a8b1bb" for name in found]
         axes.barh(list(found), median, xerr=(median - low, high - median), color=colours)
-        axes.set_title(row, fontsize=10, loc="left")
+        axes.set_title(row, fontsize=9, loc="left")
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel(f"Medians and quartiles. {ON_A_CPU}", fontsize=10)

@@ -1,6 +1,7 @@
 """What each contender is asked to do. They take turns, so that drift hits all alike."""
 
 import json
+import random
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,20 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from pendra_vllm.rules.units import KIB
 from tests.support.server import prompt
 
 from . import measure
-from .contenders import Contender, Pendra
+from .contenders import Contender
 
 Samples = dict[tuple[str, str], list[float]]  # By what was measured, and whose it is.
-TOKEN_BYTES = {"wide": 64 * KIB, "SmolLM2": 45 * KIB}
-HIT_ROUNDS, FILLING_ROUNDS = 25, 3
-STREAMS, STREAM_TOKENS, TALK_TOKENS = 16, 64, 150
+TOKEN_BYTES = 64 * KIB  # Of the test model `wide`.
+HIT_ROUNDS = 25
+STREAMS, STREAM_TOKENS = 16, 64
 DISK_PAUSE = 3.0  # Seconds, in which ours readies memory for the next load.
-USERS, TURNS, USERS_AT_ONCE = 20, 5, 4
+TURNS, USERS_AT_ONCE, OPENING_TOKENS, TURN_TOKENS, REPLY_TOKENS = 6, 3, 512, 32, 4
+FILLED = 0.85  # Of the pool and RAM together, by the chat's end.
+BACKLOG, BACKLOG_TOKENS = 4, 32  # Requests ahead, two at a time, and what each generates.
 
 
 @dataclass
@@ -85,12 +86,11 @@ def fill(contender: Contender, tokens: int) -> None:
 
 
 class FirstTokens:
-    def __init__(self, samples: Samples, model: str, length: int, prompts: int) -> None:
+    def __init__(self, samples: Samples, length: int, prompts: int) -> None:
         self.prompts = [prompt((length, number), length) for number in range(prompts)]
         self._samples = samples
-        self._name = f"{model}, {length:,}"
+        self._name = f"{length:,} tokens"
         self._length = length
-        self._token_bytes = TOKEN_BYTES[model]
         self._first: dict[tuple[int, ...], list[int]] = {}
 
     def _samples_of(self, kind: str, who: str) -> list[float]:
@@ -105,9 +105,9 @@ class FirstTokens:
         measure.require(agrees, f"{where} gave another token")
         self._samples_of(kind, contender.name).append(reply.arrivals[0] * 1000)
 
-    def misses_and_memory_hits(self, contenders: Sequence[Contender], miss: str = "miss") -> None:
+    def misses_and_memory_hits(self, contenders: Sequence[Contender]) -> None:
         for number, contender in turns(contenders, len(self.prompts)):
-            self._time(miss, contender, self.prompts[number])
+            self._time("miss", contender, self.prompts[number])
         last = self.prompts[-1]
         for _, contender in turns(contenders, HIT_ROUNDS):
             self._time("pool hit", contender, last)
@@ -115,68 +115,81 @@ class FirstTokens:
                 contender.server.reset_pool()
                 contender.rest()
                 self._time("RAM hit", contender, last)
-        source, target = np.ones((2, self._length // 256 * 256 * self._token_bytes), np.uint8)
-        copies = (measure.timed(partial(np.copyto, target, source)) for _ in range(HIT_ROUNDS))
-        if pool_hits := self._samples.get((f"{self._name}: pool hit, ms", Pendra.name)):
-            bounds = (hit + seconds * 1000 for hit, seconds in zip(pool_hits, copies, strict=True))
-            self._samples_of("RAM hit", "own pool hit + memcpy").extend(bounds)
 
-    def disk_hits(self, restarted: Sequence[Contender]) -> None:
+    def use_again(self, contender: Contender) -> None:
+        for tokens in self.prompts:
+            stream(contender, tokens)
+
+    def after_a_restart(self, restarted: Sequence[Contender]) -> None:
         for number, contender in turns(restarted, len(self.prompts), pause=DISK_PAUSE):
-            self._time("disk hit", contender, self.prompts[number])
+            self._time("after a restart", contender, self.prompts[number])
 
-    def misses_while_filling(self, contenders: Sequence[Contender]) -> None:
-        for number, contender in turns(contenders, FILLING_ROUNDS):
-            self._time("miss, RAM filling", contender, prompt(("filling", number), self._length))
+    def read_on_demand(self, ours: Contender, peers: Sequence[Contender]) -> None:
+        """Ours read those ahead. The peers' hits after a restart were such reads already."""
+        for number, _ in turns([ours], len(self.prompts), pause=DISK_PAUSE):
+            self._time("disk read", ours, self.prompts[number])
+        for peer in peers:
+            self._samples_of("disk read", peer.name).extend(
+                self._samples_of("after a restart", peer.name)
+            )
 
 
-def decoding(contenders: Sequence[Contender], rounds: int, case: str) -> Samples:
+def decoding(contenders: Sequence[Contender], rounds: int) -> Samples:
     samples: Samples = defaultdict(list)
     for number, contender in turns(contenders, rounds):
-        prompts = [prompt(("stream", case, number, index), 20) for index in range(STREAMS)]
+        prompts = [prompt(("stream", number, index), 20) for index in range(STREAMS)]
         with ThreadPoolExecutor(STREAMS) as threads:
             began = time.perf_counter()
             list(threads.map(partial(stream, contender, new_tokens=STREAM_TOKENS), prompts))
             rate = STREAMS * STREAM_TOKENS / (time.perf_counter() - began)
-        samples[f"{case}: tokens/s at {STREAMS} streams", contender.name].append(rate)
+        samples[f"decoding, tokens/s at {STREAMS} streams", contender.name].append(rate)
     return samples
 
 
-def stalls(
-    contenders: Sequence[Contender], tokens: list[int] | None, source: str, rounds: int
-) -> Samples:
-    """The longest gap in one user's decoding, while another's long prompt loads."""
+def behind_a_backlog(contenders: Sequence[Contender], length: int, rounds: int) -> Samples:
+    """A hit that has to queue, on servers that run two requests at a time."""
     samples: Samples = defaultdict(list)
-    for number, contender in turns(contenders, rounds, pause=DISK_PAUSE * (source == "disk")):
-        contender.server.reset_pool()
-        with ThreadPoolExecutor() as threads:
-            talking = threads.submit(stream, contender, prompt(("talk", number), 20), TALK_TOKENS)
-            time.sleep(0.1)
-            if tokens:
-                loaded = stream(contender, tokens).reused >= len(tokens) // 256 * 256
-                measure.require(loaded, f"{contender.name} missed")
-                measure.require(not talking.done(), f"{contender.name}'s load outlasted the talk")
-            gap = np.diff(talking.result().arrivals).max() * 1000
-        samples[f"longest gap in decoding, {source} load, ms", contender.name].append(float(gap))
+    for number, contender in turns(contenders, rounds):
+        stream(contender, tokens := prompt(("queued", number), length))
+        for source in ("RAM", "disk"):
+            contender.finish_writes()
+            contender.server.reset_pool()
+            if source == "disk":
+                contender.empty_ram()
+                measure.drop_page_cache(contender.saved)
+                time.sleep(DISK_PAUSE)
+            contender.rest()
+            with ThreadPoolExecutor(BACKLOG) as threads:
+                for place in range(BACKLOG):
+                    ahead = prompt(("ahead", number, source, place), 8)
+                    threads.submit(stream, contender, ahead, BACKLOG_TOKENS)
+                time.sleep(0.05)
+                reply = stream(contender, tokens)
+            measure.require(reply.reused >= length // 256 * 256, f"{contender.name} missed")
+            row = f"{length:,} tokens behind a backlog: {source} hit, ms"
+            samples[row, contender.name].append(reply.arrivals[0] * 1000)
     return samples
 
 
-def chat(contenders: Sequence[Contender], pool_tokens: int) -> Samples:
-    """Users whose histories add up to five times the pool. First turns are left out."""
+def chat(contenders: Sequence[Contender], pool_tokens: int, ratio: float) -> Samples:
+    """Users who take their turns in a new order each round. First turns are left out."""
     samples: Samples = defaultdict(list)
-    opening = 5 * pool_tokens // USERS
+    users = int(FILLED * pool_tokens * (1 + ratio) / (OPENING_TOKENS + TURN_TOKENS * (TURNS - 1)))
+    name = f"chat, {users} users, RAM {ratio:g}x the pool"
     for turn, contender in turns(contenders, TURNS):
         # Scripted, so that every contender gets the very same prompts.
-        prompts = [prompt(("user", user), opening + 48 * turn) for user in range(USERS)]
+        order = random.Random(turn).sample(range(users), users)
+        prompts = [prompt(("user", user), OPENING_TOKENS + TURN_TOKENS * turn) for user in order]
         with ThreadPoolExecutor(USERS_AT_ONCE) as threads:
             began = time.perf_counter()
-            replies = list(threads.map(partial(stream, contender, new_tokens=16), prompts))
+            replies = list(
+                threads.map(partial(stream, contender, new_tokens=REPLY_TOKENS), prompts)
+            )
             seconds = time.perf_counter() - began
         if turn:
-            samples["chat, turns/s", contender.name].append(USERS / seconds)
             reused = sum(reply.reused for reply in replies) / sum(map(len, prompts))
-            samples["chat, tokens reused, %", contender.name].append(100 * reused)
-            samples["chat, first token, ms", contender.name] += [
-                r.arrivals[0] * 1000 for r in replies
-            ]
+            samples[f"{name}: tokens reused, %", contender.name].append(100 * reused)
+            samples[f"{name}: turns/s", contender.name].append(users / seconds)
+            waits = (reply.arrivals[0] * 1000 for reply in replies)
+            samples[f"{name}: first token, ms", contender.name].extend(waits)
     return samples

@@ -60,8 +60,8 @@ class FirstTokens:
     def from_disk(self) -> None:
         contenders = [contender for contender in self._contenders if contender.has_disk]
         for contender in contenders:
-            contender.empty_ram()
             contender.server.reset_pool()
+            contender.empty_ram()
             measure.drop_page_cache(contender.saved)
         for number in range(ROUNDS if contenders else 0):
             time.sleep(DISK_PAUSE)

@@ -107,15 +107,14 @@ class CpuStream:
         engine, self._parts = self._engine, []
         if not num_ops:
             return
-        copy = partial(batch.copy, cursor := np.zeros(1, np.int64), num_ops)
+        copy = partial(batch.copy, np.zeros(1, np.int64), num_ops)
         size = int(batch.sizes[:num_ops].sum())
         threads = min(size // MIN_BYTES_PER_THREAD, engine.threads_now())
         try:
             for _ in range(max(threads, 1) - engine.caller_copies):
                 self._parts.append(engine.pool.submit(copy))
-        except RuntimeError:  # No thread could start, yet the job is queued: it must find no work.
-            cursor[0] = num_ops
-            raise
+        except RuntimeError:  # No thread can start, as at exit. A job that is queued finds no work.
+            copy()
         if engine.caller_copies:
             copy()
             self._parts = [part for part in self._parts if not part.cancel()]

@@ -147,7 +147,7 @@ def test_a_status_before_the_first_engine_leaves_the_days_writes_spent(host):
             engine.store(keys_of(start, 16))
             written.append(host.settle().disk_written_bytes // BLOCK)
         host.stop_keeper()
-    assert written == [14, 0]
+    assert written == [15, 0]
 
 
 @pytest.mark.parametrize("lose", ["file", "text", "home"])

@@ -39,12 +39,13 @@ def test_writes_keep_within_the_days_budget_across_a_restart(host):
         assert status.skipped_stores["disk"] == {
             "write_budget": 120 - status.disk_written_bytes // BLOCK
         }
-        engine.use(prompts[4])  # The last tenth is kept for a prefix that gets reused.
-        assert status.disk_written_bytes < host.settle().disk_written_bytes <= 20 * MIB
+        assert status.disk_written_bytes < 15 * MIB, "some is kept for what proves its worth"
+        for keys in prompts[1:5] * 3:  # Each goes on for three more turns.
+            engine.use(keys[:-1] + keys_of(time.time(), 30), reused=23, worked=True)
+        assert 19 * MIB < host.settle().disk_written_bytes <= 20 * MIB
     found = saved_after_restart(host, *prompts)
-    assert found[:2] == ["d" * 24] * 2
+    assert found[0] == "d" * 24
     assert [tiers.rstrip(".").strip("d") for tiers in found] == [""] * 6, "heads before tails"
-    assert (found[3][0], found[4][0]) == (".", "d")
     with Borrower(host) as engine:
         engine.store(prompts[5])
         assert host.settle().disk_written_bytes == 0

@@ -100,6 +100,7 @@ class Engine(engine.Engine):
             config.cache_config.mamba_block_size = BLOCK
         self.pools, self._expected, self._kernel_block = [], [], kernel_block
         self._pattern, self.reused, self.checks_whole_pool = None, 0, True
+        self.checks_hits = True
         super().__init__(stack, config, layout, layers)
 
     def make_pool(self, caches, layout, rank):
@@ -153,5 +154,7 @@ class Engine(engine.Engine):
                     expected.raw.copy_(found)
                 expected.write(tables, tokens[:start], 0)
                 wrong = int((found != expected.raw).sum())
-                assert not wrong, f"{wrong} bytes of rank {rank}'s pool are wrong after the load"
+                assert not (wrong and self.checks_hits), (
+                    f"{wrong} bytes of rank {rank}'s pool are wrong after the load"
+                )
             pool.write(tables, tokens, start, self._pattern)

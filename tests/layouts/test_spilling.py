@@ -13,6 +13,7 @@ from pendra_vllm.ipc.connection import call_keeper
 from pendra_vllm.ipc.protocol import Clear, Done, Reload
 from pendra_vllm.rules.keys import salt_digest
 
+from ..support.host import eventually
 from .test_layouts import CANARY, CASES, FULL, HIT, layers, prompt
 
 PLAIN = dict(layout="LBHNC", layers=FULL)
@@ -25,6 +26,8 @@ def host(harness, shared_host):
     control.stop(shared_host.home)
     shutil.rmtree(shared_host.cache_dir, ignore_errors=True)
     shared_host.env.pop("PENDRA_KV_RAM", None)
+    for key, value in {"ttl": "1h", "disk_writes": "auto"}.items():
+        shared_host.home.write_setting(key, value)
     shared_host.start_keeper()
     return shared_host
 
@@ -193,7 +196,6 @@ def test_a_reset_brings_nothing_back_that_has_expired(host, start):
         time.sleep(1.5)
         engine.wipe(b"x")
         held = host.status().tiers["ram"].held_bytes
-        set_to(host, ttl="1h")
         assert (held, reused(engine, prompt("stale"))) == (0, 0)
 
 
@@ -203,3 +205,56 @@ def test_engines_that_serve_each_others_turns_keep_finding_them_with_ram_full(ho
         flood(one, 10)
         reused(one, prompt("moves"))
         assert reused(other, prompt("moves")) == HIT
+
+
+PARTIAL_TAILS = dict(layout="LBHNC", layers=FULL + layers(3, "state", size=5000), unit=4)
+
+
+def test_with_ram_full_a_partial_block_hits_and_the_rest_of_it_stays_private(host, start):
+    with start(**PARTIAL_TAILS) as engine:
+        fit_ram(host, engine, 150, mode="memory+nvme")
+        engine.checks_hits = False  # This forward pass doesn't copy a partial block on write.
+        flood(engine, 20)
+        request = engine.add(tokens := prompt("partial", 170), private=True, max_tokens=12)
+        engine.come_to_rest()
+        assert reused(engine, tokens[:168] + prompt("other", 20)) >= HIT
+        host.settle()
+        saved = b"".join(path.read_bytes() for path in host.files())
+        shared, own = (request.block_hashes[end // 4 - 1][-20:] for end in (160, 176))
+        assert shared in saved and own not in saved
+        reused(engine, tokens := prompt("public", 170), max_tokens=3)
+        engine.wipe(b"x")
+        assert reused(engine, tokens[:169] + prompt("other", 20)) == 168
+
+
+def test_with_no_ram_and_writes_rationed_a_hybrids_prefix_still_reaches_the_disk(host, start):
+    with start(layout="LBHNC", layers=FULL + layers(3, "window")) as engine:
+        fit_ram(host, engine, 0, mode="memory+nvme")
+        set_to(host, disk_writes=f"{600 * 24576}B")
+        flood(engine, 14)
+        hits = []
+        for number in range(6):
+            hits.append(reused(engine, prompt("system") + prompt(number, 8)))
+            assert host.settle().skipped_stores["disk"]["write_budget"]
+            engine.wipe(b"x")
+        assert hits[-1] == HIT
+
+
+def test_a_request_that_never_ran_renews_no_block(host, start):
+    from vllm.v1.request import RequestStatus
+
+    with start(**PLAIN) as engine:
+        fit_ram(host, engine, 200)
+        reused(engine, (tokens := prompt("stale", 300))[:170])
+        engine.wipe(b"x")
+        reused(engine, tokens[:85])
+        request = engine.add(tokens)
+        while request.status != RequestStatus.WAITING_FOR_REMOTE_KVS:
+            engine.step()
+        engine.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+        engine.come_to_rest()
+        set_to(host, ttl="1s")
+        eventually(lambda: not host.status().tiers["ram"].held_bytes)
+        time.sleep(1)
+        engine.wipe(b"x")
+        assert not host.status().tiers["ram"].held_bytes

@@ -60,6 +60,12 @@ def test_no_private_byte_reaches_a_file(host, name, flags):
             server.complete([t % 20000 + 25000 for t in prompt(length, length)], **public)
         host.settle()
         saved = traces(b"".join(path.read_bytes() for path in host.files()))
-        assert len(saved) > 50_000
         assert np.isin(saved, traces(slots_of(host.keeper()))).mean() > 0.5, "it would be found"
-        assert not np.isin(saved, canary).any()
+        for number in range(16):  # With RAM full, they leave the pool by spills, and at the stop.
+            server.complete([t % 20000 + 100 for t in prompt(number, 300 + number)], **private)
+            server.complete([t % 20000 + 25000 for t in prompt(("more", number), 70)], **public)
+    assert np.isin(traces(slots_of(host.keeper())), canary).sum() > 100_000, "they were spilt"
+    host.settle()
+    saved = traces(b"".join(path.read_bytes() for path in host.files()))
+    assert len(saved) > 50_000
+    assert not np.isin(saved, canary).any()

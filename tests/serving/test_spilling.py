@@ -1,6 +1,7 @@
 """RAM no larger than the pool, on real servers: the two hold their sum, and read ahead."""
 
 import random
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ from pendra_vllm.rules.units import MIB
 from ..support.host import eventually
 from ..support.models import model
 from ..support.server import Server, prompt
+from .test_private_offline import run
 
 LENGTH, HIT = 514, 512  # Of `wide`, 32 MiB.
 PROMPTS = [prompt(("twenty", number), LENGTH) for number in range(20)]
@@ -81,3 +83,39 @@ def test_a_system_prompt_in_steady_use_stays_on_disk_and_is_read_ahead(host):
             eventually(lambda: held() >= 32 * MIB)
             assert server.metrics()["vllm:kv_cache_usage_perc"] < 0.08 and not ahead.done()
             assert waiting.result()[1] == {"disk": HIT}
+
+
+OFFLINE = """
+import contextlib, sys
+from unittest.mock import patch
+from vllm import LLM, SamplingParams
+from tests.support.server import prompt
+
+def start():
+    return LLM(
+        sys.argv[1], dtype="float32", enforce_eager=True, block_size=32, max_model_len=512,
+        kv_cache_memory_bytes=2**25,
+        kv_transfer_config={"kv_connector": "pendra", "kv_role": "kv_both"},
+    )
+
+def reused(llm, seed):
+    request = {"prompt_token_ids": prompt(seed, 300)}
+    return llm.generate(request, SamplingParams(max_tokens=2))[0].num_cached_tokens
+
+llm = start()
+print("reused", [reused(llm, seed) for seed in sys.argv[2].split()])
+if sys.argv[3:]:
+    executor = llm.llm_engine.engine_core.engine_core.model_executor
+    with contextlib.suppress(KeyboardInterrupt):
+        with patch.object(executor, "execute_model", side_effect=KeyboardInterrupt):
+            reused(llm, sys.argv[3])
+"""
+
+
+def test_a_script_saves_its_pool_at_exit_but_never_a_step_that_was_interrupted(host):
+    host.run("config", "set", "mode", "memory", "--yes")
+    host.run("config", "set", "ram", "4MiB")  # Three prompts.
+    script = host, sys.executable, "-c", OFFLINE, model("llama")
+    assert "Traceback" not in run(*script, "a b c d e")
+    assert "reused [288]" in run(*script, "e", "interrupted")
+    assert "reused [0]" in run(*script, "interrupted")

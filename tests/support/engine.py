@@ -32,7 +32,9 @@ BLOCK = 16
 _ids = itertools.count()
 
 
-def make_config(model, ranks, blocks, connector=PendraConnector, extra=None, **scheduling):
+def make_config(
+    model, ranks, blocks, connector=PendraConnector, extra=None, unit=None, **scheduling
+):
     """The weight file gives the namespace its identity. It is hashed, and never loaded."""
     asynchronous = scheduling.setdefault("async_scheduling", False)
     config = configs.VllmConfig(
@@ -55,6 +57,7 @@ def make_config(model, ranks, blocks, connector=PendraConnector, extra=None, **s
         ),
     )
     config.scheduler_config.async_scheduling = asynchronous  # The CPU platform turns it off.
+    config.cache_config.prefix_match_unit = unit
     start.loading = LoadedWeights()
     start.loading.note_files(model.model, [f"{model.model}/model.safetensors"])
     return config

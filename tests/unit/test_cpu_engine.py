@@ -73,14 +73,15 @@ def test_only_a_load_for_an_idle_model_takes_every_core(idle, store, threads):
     assert len(copy.call_args_list) == threads
 
 
-def test_a_copy_whose_thread_cannot_start_never_lands_later():
+def test_a_copy_whose_thread_cannot_start_lands_at_once_and_never_later():
     engine, target = cpu.CpuEngine(1, lambda: 1, False), np.zeros(SPACE, np.uint8)
     batch, stream = engine.new_batch(1), engine.new_stream()
     batch.src_ptrs[0], batch.dst_ptrs[0] = SOURCE.ctypes.data, target.ctypes.data
     batch.sizes[0] = SPACE
     no_thread = mock.patch("threading.Thread.start", side_effect=RuntimeError)
-    with no_thread, pytest.raises(RuntimeError):
+    with no_thread:
         stream.submit(batch, 1)
-    stream.abort()
+    assert stream.done() and np.array_equal(target, SOURCE)
+    target[:] = 0
     engine.pool.submit(int).result()  # Its thread takes the older job first.
     assert not target.any()

@@ -105,6 +105,17 @@ def watch_core() -> None:
                 session.spills.owners.forget()
         return original(self, reset_running_requests, reset_connector)
 
+    def step(original: Any, self: Any) -> Any:
+        try:
+            return original(self)
+        except BaseException:  # Ctrl-C too, where the caller takes the steps.
+            if session := _session_of(self):
+                session.step_failed()
+            raise
+
+    wrap(EngineCore, "step")(step)
+    wrap(EngineCore, "step_with_batch_queue")(step)
+
     @wrap(EngineCore, "shutdown")
     def stop(original: Any, self: Any) -> None:
         # After an error, nothing says that the pool is sound.

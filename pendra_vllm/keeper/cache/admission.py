@@ -68,10 +68,9 @@ class Admission:
         """The last shard of a lease has landed. `filled` leaves out what RAM had before."""
         offers: list[Offer] = []
         in_use: list[CachedBlock] = []
-        table, writes_all = (
-            self._history.table,
-            pool.spans_hosts or not self._write_behind.ration.binds,
-        )
+        # With no RAM to wait in, or no word of a request's end, it is now or never.
+        can_wait = self._ram.limit and not pool.spans_hosts
+        table, writes_all = self._history.table, not (can_wait and self._write_behind.ration.binds)
         for span, blocks in spans:
             reach, chances = peer.reach(span.reach), list[tuple[slice, float]]()
             for block in blocks:

@@ -110,7 +110,7 @@ class RamTier:
 
     def price(self, pool: NamespacePool, slots: int) -> Worth:
         """Of the best copy that would have to leave for so many more."""
-        lacking, worth = (slots - self.room(pool)) * pool.block_bytes, NO_WORTH
+        lacking, worth = (slots - max(self.room(pool), 0)) * pool.block_bytes, NO_WORTH
         for worth, cohort in self._lowest_first() if lacking > 0 else ():
             lacking -= (
                 cohort.staying * (tail := cohort.items[-1]).pool.block_bytes * (not tail.leases)

@@ -144,12 +144,13 @@ class PendraManager(base.OffloadingManager):
         elif found and not found.ram_usable and not found.disk_usable:
             keys = ()
         held = (Tier.RAM,) if found and found.ram_usable else (Tier.RAM, Tier.DISK)
-        due = self._spills.to_store_now(state.owner, keys)
+        is_handoff = trigger is base.StoreTrigger.ON_HANDOFF  # No spill brings a partial block.
+        due = keys if is_handoff else self._spills.to_store_now(state.owner, keys)
         unheld = (key for key in due if state.tiers.get(key) not in held)
         if not (wanted := [key for key in unheld if self._storing.reach_of(key) < reach]):
             return _no_store()
         end = req_context.get_offload_key_position(wanted[0]) or 0
-        if trigger is base.StoreTrigger.ON_HANDOFF and not block_keys.is_whole_block(end):
+        if is_handoff and not block_keys.is_whole_block(end):
             reach = Reach.PRIVATE  # The rest of a partial block may hold another request's tokens.
         start = max(end - block_keys.block_tokens[base.get_offload_group_idx(wanted[0])], 0)
         self._storing.began(wanted, reach)

@@ -205,6 +205,12 @@ class EngineSession:
             self.stats.lost(self.divergences.observe(state.request, reused))
             self.manager.load_cost.prefill_began(state, reused)
 
+    def step_failed(self) -> None:
+        """vLLM caches blocks as it schedules them, so some in the pool now aren't computed."""
+        self.manager.problem = self.manager.problem or "a step of the engine was interrupted"
+        self.spills.owners.forget()
+        self.batches.drop_unsent()
+
     def save_pool(self, seconds: float) -> None:
         """Call between steps, before the pool loses its blocks."""
 
@@ -217,6 +223,8 @@ class EngineSession:
                     self.batches.reported(batch.id)
 
         with self._saving:
+            for state in self.requests.by_id.values():
+                self.requests.check_adapter(state)
             self.eraser.apply()
             self.spills.flush(self.manager.connection if self.save_now else None, seconds, send)
 

@@ -89,7 +89,8 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, Any]:
         self.session.weights.after_request()
         with self._contained:
-            if state := self._states.get(request.request_id):
+            state = self._states.get(request.request_id)
+            if state and state.reused_tokens is not None:  # The keeper hears only of one that ran.
                 self.session.requests.check_adapter(state)
                 self._owners.finished(state.owner, block_ids)
         return super().request_finished(request, block_ids)

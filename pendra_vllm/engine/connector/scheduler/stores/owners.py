@@ -130,11 +130,14 @@ class Owners:
             if owner and owner.reach and key and is_whole:
                 yield PoolBlock(block.block_hash_num_tokens or 0, key, block.block_id, owner)
 
-    def _blocks_of(self, keys: Iterable[Any]) -> Iterable[KVCacheBlock | None]:
-        """The pool's keys are the same as the connector's: a block hash, and then its group."""
-        if self._pool is None:
-            return (None for _ in keys)
-        return map(self._pool.cached_block_hash_to_block.get_one_block, keys)
+    def _blocks_of(self, keys: Iterable[Any]) -> Iterator[KVCacheBlock | None]:
+        """The pool's keys are the same as the connector's: a block hash, and then its group.
+
+        A hybrid also files a block under the key of its first part, which doesn't name the rest.
+        """
+        for key in keys:
+            block = self._pool and self._pool.cached_block_hash_to_block.get_one_block(key)
+            yield block if block and block.block_hash == key else None
 
     def will_spill(self, keys: Iterable[bytes]) -> bytes:
         """A flag for each."""
