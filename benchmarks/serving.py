@@ -17,7 +17,7 @@ from .workloads import TOKEN_BYTES, FirstTokens, Samples
 
 # Just past a multiple of 256, which is LMCache's chunk.
 SHORT, LONG = 2050, 7940
-POOL_TOKENS, CHAT_POOL_TOKENS = 9216, 8192
+POOL_TOKENS, CHAT_POOL_TOKENS = 9216, 12288
 # By default glibc gives each step's tensors back to the kernel, and how often it does differs
 # from one server to the next. vLLM asks CPU users for tcmalloc, which keeps them too.
 STEADY_MALLOC = ("mmap_max=0", f"trim_threshold={2**34}", "hugetlb=1")
@@ -120,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--starts", type=measure.positive, default=2, help="of each server")
+    parser.add_argument("--starts", type=measure.positive, default=1, help="of each server")
     parser.add_argument("--rounds", type=measure.positive, default=3)
     parser.add_argument("--long-rounds", type=int, default=1, help="for prompts of slow prefill")
     parser.add_argument("--out", type=Path, default="build/bench")

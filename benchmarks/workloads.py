@@ -20,7 +20,7 @@ TOKEN_BYTES = 64 * KIB  # Of the test model `wide`.
 HIT_ROUNDS = 25
 STREAMS, STREAM_TOKENS = 16, 64
 DISK_PAUSE = 3.0  # Seconds, in which ours readies memory for the next load.
-TURNS, USERS_AT_ONCE, OPENING_TOKENS, TURN_TOKENS, REPLY_TOKENS = 6, 3, 512, 32, 4
+TURNS, USERS_AT_ONCE, OPENING_TOKENS, TURN_TOKENS, REPLY_TOKENS = 6, 3, 800, 32, 4
 FILLED = 0.85  # Of the pool and RAM together, by the chat's end.
 BACKLOG, BACKLOG_TOKENS = 4, 32  # Requests ahead, two at a time, and what each generates.
 

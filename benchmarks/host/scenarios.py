@@ -18,13 +18,14 @@ from xxhash import xxh3_64_digest
 
 from pendra_vllm.engine.connector.scheduler.stores import batches
 from pendra_vllm.ipc import protocol as p
+from pendra_vllm.keeper.cache.write_behind import MAX_BACKLOG
 from pendra_vllm.rules.keys import KEY_BYTES
 from pendra_vllm.rules.privacy import Reach
 from pendra_vllm.rules.units import GB
 from tests.support.engine import BLOCK
 from tests.support.host import Host
 
-from ..measure import require
+from ..measure import require, wait_until
 from . import keeper
 from .engine import ModelledEngine, prompt
 from .hosts import DRIVE_RATE, FAULT_RATE, GpuHost
@@ -33,6 +34,7 @@ STREAMS = 256
 STEPS = 96
 CHUNK = 8192  # Tokens in a step of full prefill.
 LONG = 128 * 1024
+FULL_POOL_BLOCKS = 16 * 1024  # The rest is held, to save the time that filling it would take.
 
 
 class Row(NamedTuple):
@@ -74,12 +76,14 @@ class Scenarios:
         return self._home.status().tiers["ram"].held_bytes // self._host.block_bytes
 
     def steps(self) -> Iterator[Row]:
-        for name, turnover in (("decoding", False), ("with a new request each step", True)):
-            with self._keeper(), self._engine() as engine:
+        cases = (("decoding", False, False), ("with a new request each step", True, False))
+        for name, turnover, spills in (*cases, ("the same, spilling into a full tier", True, True)):
+            with self._keeper(), self._engine() as engine, self._full(engine, spills):
                 ours = _step_costs(engine, turnover)
-            with self._engine(peer=True) as engine:
+            with self._engine(peer=True) as engine, _full_pool(engine, spills):
                 peer = _step_costs(engine, turnover)
-            require(ours["stored"] == peer["stored"], f"they stored unequally: {ours}, {peer}")
+            share = ours["stored"] / peer["stored"]
+            require(share == 1 or (spills and share > 0.75), f"we stored {share:.2f} of the peer's")
             target = min(peer["model"] / 2, 0.5)
             note = f"our other threads take {ours['other threads']:.2f} ms a rank"
             where = f"thread, a step at {STREAMS} streams, {name}"
@@ -141,8 +145,19 @@ class Scenarios:
                 ]:
                     require(isinstance(answer.result(), p.Granted), "the tier can't be filled")
                     connection.call(p.Release(lease, True), p.Done)
+                connection.call(p.RequestEnded(keys, Reach.PRIVATE, 0, 0, True), p.Wanted)
         held = self._held_blocks() * self._host.block_bytes
         require(held > 0.99 * self._host.ram_bytes, f"the tier holds only {held} bytes")
+
+    @contextlib.contextmanager
+    def _full(self, engine: ModelledEngine, is_full: bool = True) -> Iterator[None]:
+        """RAM and the pool, so that each new block spills an old one."""
+        if is_full:
+            self._fill(engine)
+            keeper.set_slowness(self._home, 30)  # So that the write queue fills too.
+        with _full_pool(engine, is_full):
+            keeper.set_slowness(self._home, 1)
+            yield
 
     def first_hit_after_a_restart(self) -> Iterator[Row]:
         tokens, size = prompt("long", LONG + 1), f"{self._host.ram_bytes / GB:,.0f} GB"
@@ -152,6 +167,7 @@ class Scenarios:
                 engine.is_paced = False
                 engine.add(tokens, private=True)
                 engine.come_to_rest()
+                engine.connector.side.session.save_pool(60)  # As at a stop.
             with self._engine() as engine:
                 engine.driver.may_pin.clear()  # A hit that waited for pinning would never end.
                 seconds, missing = _hit(engine, tokens)
@@ -166,12 +182,17 @@ class Scenarios:
                 yield under("model's thread, to start a 128K-token load", start, 1, "ms", note=note)
 
     def keeper_load(self) -> Iterator[Row]:
+        yield self._keeper_load(is_full=False)
+        yield self._keeper_load(is_full=True)
+
+    def _keeper_load(self, is_full: bool) -> Row:
         host = self._host
         prefill = math.ceil(host.prefill_rate * host.step_seconds / host.block_bytes * BLOCK)
         with (
             self._keeper() as process,
             self._engine(step_tokens=STREAMS + prefill) as engine,
             patch.object(batches, "GATHER_SECONDS", gather_seconds := batches.GATHER_SECONDS),
+            self._full(engine, is_full),
         ):
             _start_streams(engine, lambda _: 10**5)
             numbers = itertools.count()
@@ -190,23 +211,29 @@ class Scenarios:
             def skipped() -> int:
                 return self._home.status().skipped_stores["disk"].get("backlog", 0)
 
-            for state in ("RAM filling", "RAM full"):
-                if state == "RAM full":
-                    self._fill(engine)
-                before, deadline = skipped(), time.monotonic() + 60
-                while skipped() == before:
-                    require(time.monotonic() < deadline, "the write queue never filled")
-                    run(16)
-                cpu, modelled = keeper.cpu_seconds(process), engine.modelled_seconds
-                for _ in range(16):
-                    run(16)
-                share = (keeper.cpu_seconds(process) - cpu) / (engine.modelled_seconds - modelled)
-                name = f"keeper's books, {STREAMS} streams, full prefill and write queue, {state}"
-                note = f"besides, checksums take {DRIVE_RATE / _checksum_rate():.2f} cores"
-                if state == "RAM filling":
-                    intake = (STREAMS + prefill) / BLOCK * host.block_bytes / host.step_seconds
-                    note += f" and fresh pages {intake / FAULT_RATE:.1f}"
-                yield under(name, share, 0.25, "cores", note=note)
+            deadline = time.monotonic() + 60
+            run(16)
+            while not skipped():
+                require(time.monotonic() < deadline, "the write queue never filled")
+                run(16)
+            # Stores that lag behind would land in the measured steps, on top of their own.
+            queued = MAX_BACKLOG // host.block_bytes
+            wait_until(lambda: self._home.status().pending_writes <= queued, "the stores", 0.02)
+            cpu, modelled = keeper.cpu_seconds(process), engine.modelled_seconds
+            stored = engine.count("stored")
+            for _ in range(16):
+                run(16)
+            seconds = engine.modelled_seconds - modelled
+            share = (keeper.cpu_seconds(process) - cpu) / seconds
+            rate = (engine.count("stored") - stored) / seconds
+            require(self._home.status().pending_writes, "the write queue ran empty")
+        state = "spilling into a full tier" if is_full else "RAM filling"
+        name = f"keeper's books, {STREAMS} streams, full prefill and write queue, {state}"
+        checksums = DRIVE_RATE / _checksum_rate()
+        note = f"at {rate / GB:.0f} GB/s; besides, checksums take {checksums:.2f} cores"
+        if not is_full:
+            note += f" and fresh pages {rate / FAULT_RATE:.1f}"
+        return under(name, share, 0.25, "cores", note=note)
 
     def disk_loads(self) -> Iterator[Row]:
         """From a drive and into memory that take no time, so that only the keeper limits them."""
@@ -230,6 +257,21 @@ class Scenarios:
         name = "ceiling of the keeper's books, eight disk loads at once"
         note = f"besides, each reading thread verifies {_checksum_rate() / GB:.0f} GB/s"
         yield Row(name, rate, 40, rate >= 40, "GB/s", note=note)
+
+
+@contextlib.contextmanager
+def _full_pool(engine: ModelledEngine, is_full: bool) -> Iterator[None]:
+    with engine.crowded(FULL_POOL_BLOCKS) if is_full else contextlib.nullcontext():
+        with (
+            patch.object(engine, "is_paced", False),
+            patch.object(engine.scheduler, "max_num_scheduled_tokens", CHUNK),
+            patch.object(engine.scheduler.scheduler_config, "max_num_batched_tokens", CHUNK),
+        ):
+            for number in range(FULL_POOL_BLOCKS * BLOCK // CHUNK * is_full):
+                # The oldest don't pass through RAM for the disk, so their spills have to copy.
+                engine.add(prompt(("pool", number), CHUNK), private=number < 14)
+            engine.come_to_rest()
+        yield
 
 
 def _checksum_rate() -> float:
@@ -258,6 +300,7 @@ def _start_streams(engine: ModelledEngine, new_tokens: Callable[[int], int]) -> 
 
 def _step_costs(engine: ModelledEngine, turnover: bool) -> Counter[str]:
     """Mean CPU milliseconds a step, and the bytes stored in all."""
+    stored = engine.count("stored")
     _start_streams(engine, lambda n: BLOCK + n if turnover and n < STEPS else STEPS + 2 * BLOCK)
     for _ in range(BLOCK // 2):
         engine.step()
@@ -271,7 +314,7 @@ def _step_costs(engine: ModelledEngine, turnover: bool) -> Counter[str]:
     engine.seconds["other threads"] = others / engine.host.ranks
     costs = Counter({name: seconds * 1000 / STEPS for name, seconds in engine.seconds.items()})
     engine.come_to_rest()
-    costs["stored"] = engine.count("stored")
+    costs["stored"] = engine.count("stored") - stored
     return costs
 
 

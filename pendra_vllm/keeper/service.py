@@ -179,7 +179,7 @@ class Service:
             pool.nodes[request.shard] = Node(request.numa_node, request.cores)
         peer.pins, peer.spans_hosts = request.pins, request.spans_hosts
         pool.spans_hosts |= request.spans_hosts
-        if peer.is_scheduler:
+        if peer.is_scheduler and not request.again:  # Or its pool has what was last used.
             self.cache.read_ahead.after_restart(peer, pool)
         for segment in pool.owners:
             self.cache.sharing.share(peer, segment)

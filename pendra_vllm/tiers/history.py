@@ -68,9 +68,9 @@ class History:
         turn, shared = (last.turn + 1, last.shared) if last else (0, seen)
         prompt_keys = min(shape.prompt_keys, len(ids))
         new_tokens = int((len(ids) - seen) * shape.tokens_per_key)
-        kinds = Kind(Part.SHARED), prompt_kind(turn, new_tokens, shape.reply_tokens)
-        bounds = itertools.pairwise((0, min(shared, prompt_keys), prompt_keys, len(ids)))
-        parts = list(zip((*kinds, Kind(Part.REPLY)), bounds, strict=True))
+        own = prompt_kind(turn, new_tokens, shape.reply_tokens)
+        bounds = itertools.pairwise([0, min(shared, prompt_keys), prompt_keys, len(ids)])
+        parts = list(zip((Kind(Part.SHARED), own, Kind(Part.REPLY)), bounds, strict=True))
         uses, table = list[Use](), self._keys
         for kind, (start, end) in reversed(parts):  # Of equal worth, the earlier serial goes first.
             if start < end:

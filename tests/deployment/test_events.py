@@ -181,10 +181,10 @@ def test_saved_copies_are_announced_again_after_a_restart(server, subscriber, tm
     subscriber.listen()
     subscriber.forget()
     with Server(host, model("llama"), *subscriber.flags) as again:
-        subscriber.hears(ram=0, disk=32)
+        subscriber.hears(ram=32, disk=32)  # They are read ahead.
         subscriber.forget()  # As one that came late.
         again.complete(prompt("the first request", 10))
-        subscriber.hears(ram=0, disk=32)
+        subscriber.hears(ram=32, disk=32)
         assert (set(subscriber.tiers["STORAGE"]), subscriber.tokens("STORAGE")) == (hashes, {})
         assert again.complete_from(tokens)[1] == {"disk": 1024}
         subscriber.hears(ram=32, disk=32)

@@ -64,7 +64,7 @@ def test_no_private_byte_reaches_a_file(host, name, flags):
         for number in range(16):  # With RAM full, they leave the pool by spills, and at the stop.
             server.complete([t % 20000 + 100 for t in prompt(number, 300 + number)], **private)
             server.complete([t % 20000 + 25000 for t in prompt(("more", number), 70)], **public)
-    assert np.isin(traces(slots_of(host.keeper())), canary).sum() > 100_000, "they were spilt"
+        assert host.status().evictions["ram"]["full"] > 50
     host.settle()
     saved = traces(b"".join(path.read_bytes() for path in host.files()))
     assert len(saved) > 50_000

@@ -52,7 +52,7 @@ def test_a_system_prompt_in_steady_use_stays_on_disk_and_is_read_ahead(host):
     host.run("config", "set", "ram", "96MiB")
     host.run("config", "set", "ttl", "3s", "--yes")
     system, others = prompt("system", HIT), [prompt(("other", n), LENGTH) for n in range(3)]
-    with Server(host, model("wide"), "--max-num-seqs", "1") as server:
+    with Server(host, model("wide")) as server:
         for tokens in others:  # RAM is full from here on.
             server.complete(tokens)
         began = time.monotonic()
@@ -62,26 +62,28 @@ def test_a_system_prompt_in_steady_use_stays_on_disk_and_is_read_ahead(host):
         host.run("config", "set", "ttl", "1h")
         cold = server.complete(question := system + prompt("question", 5))
         assert host.settle().evictions["disk"]["expired"] >= 2 * HIT // 32
+    host.stop_keeper()
 
-        host.restart_keeper()
+    small_pool = "--num-gpu-blocks-override", "32", "--max-model-len", "960"
+    with Server(host, model("wide"), *small_pool) as server:
         eventually(lambda: held() == 32 * MIB, what="reading the last used prompt ahead")
-        server.reset_pool()
         private = {"kv_transfer_params": {"pendra_private": True}}
         assert server.complete([*system[:100], 7], **private).reused == 0
         server.reset_pool()
         answer, tiers = server.complete_from(question)
         assert (tiers, answer.agrees_with(cold)) == ({"ram": 96, "disk": HIT - 96}, True)
 
-        # One that queues is read while it waits, and takes no blocks of the pool for that.
+        # One that finds no room in the pool is read while it waits.
         host.run("config", "set", "ram", "off")
         eventually(lambda: not held())
         host.run("config", "set", "ram", "256MiB")
         with ThreadPoolExecutor() as threads:
-            ahead = threads.submit(server.complete, prompt("ahead", 8), max_tokens=300)
+            ahead = threads.submit(server.complete, prompt("ahead", 600), max_tokens=300)
             eventually(lambda: server.metrics()["vllm:num_requests_running"])
             waiting = threads.submit(server.complete_from, others[0])
-            eventually(lambda: held() >= 32 * MIB)
-            assert server.metrics()["vllm:kv_cache_usage_perc"] < 0.08 and not ahead.done()
+            eventually(lambda: held() >= (600 // 32 * 2 + 32) * MIB)
+            eventually(lambda: server.metrics()["vllm:num_requests_waiting_by_reason:capacity"])
+            assert not ahead.done()
             assert waiting.result()[1] == {"disk": HIT}
 
 

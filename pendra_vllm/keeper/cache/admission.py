@@ -29,6 +29,8 @@ class Admission:
         self._decided: OrderedDict[tuple[int, Cause, bytes], bool] = OrderedDict()
 
     def admit(self, peer: Peer, pool: NamespacePool, spans: list[Span]) -> list[bool]:
+        if not any(span.cause for span in spans):
+            return [True] * len(spans)
         admitted, price = [], None
         for span in spans:
             name = span.tag, span.cause, span.keys[0]
@@ -66,37 +68,39 @@ class Admission:
         asked_at: float,
     ) -> None:
         """The last shard of a lease has landed. `filled` leaves out what RAM had before."""
-        offers: list[Offer] = []
-        in_use: list[CachedBlock] = []
+        offers, in_use = list[Offer](), list[CachedBlock]()
         # With no RAM to wait in, or no word of a request's end, it is now or never.
         can_wait = self._ram.limit and not pool.spans_hosts
-        table, writes_all = self._history.table, not (can_wait and self._write_behind.ration.binds)
+        writes_all = not (can_wait and self._write_behind.ration.binds)
+        chance = self._history.table.chance(UNKNOWN)
         for span, blocks in spans:
-            reach, chances = peer.reach(span.reach), list[tuple[slice, float]]()
+            reach, uses = peer.reach(span.reach), self._history.by_tag.get(span.tag)
             for block in blocks:
-                block.widen_reach(reach)
-                block.set_ahead(False)
-            parts = list(self._history.parts(span.tag, span.position, len(blocks)))
-            if span.cause is Cause.IN_USE and not (parts and parts[0][0].used_at >= asked_at):
-                in_use += blocks
-                chances += [(slice(len(blocks)), table.chance(UNKNOWN))] * writes_all
-                parts = []
-            holder = parts[0][0].holder if parts and span.cause is Cause.WRITE else 0
-            for use, part in parts:
-                # Any other has been used since, and is ranked by that.
-                own = [
-                    block
-                    for block in blocks[part]
-                    if block.cohort and (block in filled or (block.cohort.holder and not holder))
-                ]
-                self._ram.rank(own, use, holder, span.position + part.start)
-                if use.is_bound_for_store or span.cause is Cause.WRITE:
-                    chances.append((part, table.chance(use.kind or UNKNOWN)))
-                use.is_bound_for_store &= span.cause is not Cause.WRITE
-            for part, chance in chances if reach is Reach.ANY else ():
-                places = range(span.position, span.position + len(blocks))[part]
-                offers += [
-                    (x, span.tag, at, chance) for x, at in zip(blocks[part], places, strict=True)
-                ]
+                block.stored_for(reach)
+            if span.cause or (uses and uses[0].used_at >= asked_at):
+                bound = self._rank(span, blocks, filled)
+                offers += bound if reach is Reach.ANY else ()
+                continue
+            in_use += blocks
+            if writes_all and reach is Reach.ANY:
+                offers += [(x, span.tag, at, chance) for at, x in enumerate(blocks, span.position)]
         self._write_behind.offer(pool, offers)
         self._ram.touch([block for block in in_use if not block.dropped])
+
+    def _rank(
+        self, span: Span, blocks: list[CachedBlock], filled: Container[CachedBlock]
+    ) -> list[Offer]:
+        """Of a request that has ended. Returns those that are bound for the store."""
+        offers, is_write = list[Offer](), span.cause is Cause.WRITE
+        for use, part in self._history.parts(span.tag, span.position, len(blocks)):
+            own, position = blocks[part], span.position + part.start
+            # Any other has been used since, and is ranked by that.
+            due = [
+                x for x in own if x.cohort and (x in filled or (x.cohort.holder and not is_write))
+            ]
+            self._ram.rank(due, use, use.holder * is_write, position)
+            if use.is_bound_for_store or is_write:
+                chance = self._history.table.chance(use.kind or UNKNOWN)
+                offers += [(x, span.tag, at, chance) for at, x in enumerate(own, position)]
+            use.is_bound_for_store &= not is_write
+        return offers

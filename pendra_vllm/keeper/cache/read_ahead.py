@@ -91,7 +91,7 @@ class ReadAhead:
             self._queued and self._queued[tag := next(iter(self._queued))].deadline < self._clock()
         ):
             self.forget(tag)
-        for _ in range(PIECES_A_TURN):
+        for _ in range(PIECES_A_TURN if self._unread or self._restarts or self.placed else 0):
             self._start_placed()
             is_full = len(self._reading) + len(self.placed) >= READS_AT_ONCE
             if not (self._unread or self._restarts) or is_full:

@@ -63,6 +63,12 @@ class CachedBlock(Ranked, eq=False, gc=False):
         if reach > self.reach:
             self.reach = reach
 
+    def stored_for(self, reach: Reach) -> None:
+        """A request has computed it, so it is RAM's own, even if it was read ahead."""
+        self.is_ahead = False
+        if reach > self.reach:
+            self.reach = reach
+
     def set_lapsed(self, lapsed: bool) -> None:
         self.lapsed = lapsed
 

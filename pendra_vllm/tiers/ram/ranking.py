@@ -134,7 +134,8 @@ class Ranking(Generic[T]):
                 yield old, queue[first]
                 first += 1
                 continue
-            start = bisect.bisect_left(queue, new[1:3], first, key=_order)  # Its tail goes first.
+            tail = new.used_at, new.serial, -math.inf  # Of the newest use, that goes first.
+            start = bisect.bisect_left(queue, tail, first, key=_order)
             yield from ((new._replace(nearness=x.nearness), x) for x in queue[start : last + 1])
             last = start - 1
 

@@ -173,6 +173,8 @@ class RamTier:
         if cause == "full":
             cohorts = (cohort for _, cohort in self._lowest_first())
         for cohort in cohorts:
+            if cohort.holder and cohort.items[0].leases and cohort.items[-1].leases:
+                continue  # Most likely in the write queue, which is too long to look through.
             left, has_settled = cohort.staying, cohort.used_at < settled
             for block in itertools.filterfalse(attrgetter("leases"), reversed(cohort.items)):
                 if block.cohort is cohort and (has_settled or not block.missing):

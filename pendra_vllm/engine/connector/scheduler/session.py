@@ -68,11 +68,7 @@ class EngineSession:
         id, variables = offloading.engine_id, own_variables()
         self.requests = Requests(config, lambda: self.client.reach)
         self.batches = Batches(offloading.parallel.world_size)
-        block_keys, step_tokens = (
-            BlockKeys(offloading),
-            config.scheduler_config.max_num_batched_tokens,
-        )
-        self.spills = spills = Spills(self.batches, block_keys, step_tokens)
+        self.spills = spills = Spills(self.batches, block_keys := BlockKeys(offloading))
         self.eraser = PoolEraser(
             self.requests, self.batches, spills.owners, id, model_names(config)
         )

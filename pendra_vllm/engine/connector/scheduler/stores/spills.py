@@ -23,17 +23,17 @@ from .owners import Owner, Owners, PoolBlock
 from .storing import Storing
 
 # So much of the free queue's head is spilt ahead. It is then in both places, which wastes room.
-WINDOW_STEPS, WINDOW_SHARE = 2, 1 / 32
+WINDOW_SHARE, WINDOW_BLOCKS = 1 / 32, 2048
 FLUSH_BLOCKS = 2048  # Between two looks at the clock.
 ORDER_SECONDS = 1.0
 K = TypeVar("K", bound=bytes)
 
 
 class Spills:
-    def __init__(self, batches: Batches, block_keys: BlockKeys, step_tokens: int) -> None:
+    def __init__(self, batches: Batches, block_keys: BlockKeys) -> None:
         self.owners, self.storing = Owners(), Storing()
         self.ram_blocks, self.room = 0, p.MAX_KEYS  # By the keeper's latest answer.
-        self._batches, self._block_keys, self._step_tokens = batches, block_keys, step_tokens
+        self._batches, self._block_keys = batches, block_keys
         self._pool: BlockPool | None = None
         self._window = self._clear_until = 0
         self._overwritten: set[int] = set()
@@ -42,11 +42,10 @@ class Spills:
 
     def bind(self, pool: BlockPool, groups: Iterable[int]) -> None:
         self.owners.bind(pool, {group: self._block_keys.block_tokens[group] for group in groups})
-        if sizes := self.owners.group_tokens.values():
-            blocks = sum(WINDOW_STEPS * self._step_tokens // size for size in sizes)
+        if self.owners.group_tokens:
             self._pool, self._window = (
                 pool,
-                max(min(blocks, int(WINDOW_SHARE * len(pool.blocks))), 1),
+                min(int(WINDOW_SHARE * len(pool.blocks)) + 1, WINDOW_BLOCKS),
             )
 
     @property
