@@ -36,6 +36,8 @@ def _ratio(starts: Sequence[Samples], row: str, name: str) -> str:
     """Taken within each round, since a shared machine's speed drifts by the minute."""
     pairs = ((s[row, OURS], s[row, name]) for s in starts if {(row, OURS), (row, name)} <= s.keys())
     ratios = [np.median(np.divide(ours, theirs)) for ours, theirs in pairs if all(theirs)]
+    if len(ratios) == 1:
+        return f"{ratios[0]:.2f}"
     return measure.spread(ratios, ".2f") if ratios else "-"
 
 
@@ -58,7 +60,7 @@ def table(starts: Sequence[Samples]) -> str:
             figures.append([f"{row}, p99", count, *tails])
     ratios = [[row, *(_ratio(starts, row, name) for name in peers)] for row in rows]
     return (
-        f"Medians (quartiles), over {len(starts)} starts of each server:\n\n"
+        f"Medians (quartiles), with each server started {len(starts)}x:\n\n"
         f"{_markdown(['', 'n', OURS, *peers], figures)}\n"
         f"{OURS} to each: the median of the rounds' ratios, in the middle start (least-most):\n\n"
         f"{_markdown(['', *peers], ratios)}\n{ON_A_CPU}\n"

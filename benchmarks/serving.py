@@ -112,7 +112,7 @@ class Run:
     def backlog(self) -> None:
         flags = ["--max-num-seqs", "2", *_pool(POOL_TOKENS)]
         with self._serving("pendra fs", flags, 1) as contenders:
-            self.samples |= workloads.behind_a_backlog(contenders, SHORT, 2 * self.options.rounds)
+            self.samples |= workloads.behind_a_backlog(contenders, SHORT, 3 * self.options.rounds)
 
 
 def main() -> None:

@@ -157,7 +157,7 @@ def behind_a_backlog(contenders: Sequence[Contender], length: int, rounds: int) 
             if source == "disk":
                 contender.empty_ram()
                 measure.drop_page_cache(contender.saved)
-                time.sleep(DISK_PAUSE)
+            time.sleep(DISK_PAUSE)
             contender.rest()
             with ThreadPoolExecutor(BACKLOG) as threads:
                 for place in range(BACKLOG):

@@ -87,7 +87,7 @@ class History:
 
     def parts(self, tag: int, position: int, count: int) -> Iterator[tuple[Use, slice]]:
         """Of so many keys of a request that has ended, from this position on."""
-        uses = self.by_tag.get(tag, ())
+        uses = self.by_tag.get(tag, [])
         for use in uses:
             end = count if use is uses[-1] else min(use.end - position, count)
             if (start := max(use.start - position, 0)) < end:
