@@ -45,10 +45,10 @@ class Lru:
 
 
 class Optimum:
-    """Evicts the block whose next use is furthest off. It needs the future, so it is a bound."""
+    """Behind the same pool, RAM evicts what is needed last. It needs the future, so is a bound."""
 
-    def __init__(self, capacity: int, trace: Trace) -> None:
-        self._capacity = capacity
+    def __init__(self, pool: int, ram: int, trace: Trace) -> None:
+        self._pool_blocks, self._ram_blocks, self._pool = pool, ram, OrderedDict[int, int]()
         self._uses: dict[int, deque[int]] = defaultdict(deque)
         self._held: dict[int, float] = {}
         self._furthest: list[tuple[float, int, int]] = []
@@ -57,12 +57,17 @@ class Optimum:
                 self._uses[block].append(turn)
 
     def serve(self, request: Request) -> int:
-        hits = leading(block in self._held for block in request.blocks)
-        for depth, block in enumerate(request.blocks):
-            (uses := self._uses[block]).popleft()
-            self._held[block] = uses[0] if uses else math.inf
+        hits = leading(block in self._held or block in self._pool for block in request.blocks)
+        for depth, block in reversed(list(enumerate(request.blocks))):
+            self._uses[block].popleft()
+            self._held.pop(block, None)
+            self._pool[block] = depth
+            self._pool.move_to_end(block)
+        while len(self._pool) > self._pool_blocks:
+            block, depth = self._pool.popitem(last=False)
+            self._held[block] = uses[0] if (uses := self._uses[block]) else math.inf
             heapq.heappush(self._furthest, (-self._held[block], -depth, block))
-        while len(self._held) > self._capacity:
+        while len(self._held) > self._ram_blocks:
             turn, _, block = heapq.heappop(self._furthest)
             if self._held.get(block) == -turn:
                 del self._held[block]
@@ -73,9 +78,9 @@ def hit_rate(policy: Policy, trace: Trace) -> float:
     return sum(map(policy.serve, trace)) / sum(len(request.blocks) for request in trace)
 
 
-def replay(trace: Trace, *arguments: float, **options: bool) -> Counter[str]:
+def replay(trace: Trace, pool: int, ram: int, block_tokens: int) -> Counter[str]:
     """The blocks that each tier served."""
-    with contextlib.closing(Replay(*arguments, **options)) as pendra:
+    with contextlib.closing(Replay(pool, ram, block_tokens)) as pendra:
         hit_rate(pendra, trace)
         return pendra.hits
 
@@ -99,7 +104,7 @@ def _ram_row(trace: Trace, pool: int, ram: int, block_tokens: int) -> list[str]:
     rates = [hit_rate(Lru(size), trace) for size in (pool, max(pool, ram), pool + ram)]
     blocks = sum(len(request.blocks) for request in trace)
     rates.append(replay(trace, pool, ram, block_tokens).total() / blocks)
-    rates.append(hit_rate(Optimum(pool + ram, trace), trace))
+    rates.append(hit_rate(Optimum(pool, ram, trace), trace))
     return [f"{pool:,}", f"{ram:,}", *(f"{rate:.1%}" for rate in rates)]
 
 
@@ -111,9 +116,17 @@ def _disk_rows(trace: Trace, pool: int, ram: int, block_tokens: int) -> list[lis
         stretch = days * DAY / max(trace[-1].seconds - trace[0].seconds, 1)
         slowed = [request._replace(seconds=request.seconds * stretch) for request in trace]
         sizes = pool, ram, block_tokens, budget / (1 + days)
-        hits = [replay(slowed, *sizes, paced=paced)["DISK"] for paced in (False, True)]
-        ratio = f"{hits[1] / hits[0]:.2f}" if hits[0] else "-"
-        rows.append([f"{pool:,}", f"{ram:,}", f"{days:.2g}", *(f"{x:,}" for x in hits), ratio])
+        row = [f"{pool:,}", f"{ram:,}", f"{days:.2g}"]
+        arrival, ours = (Replay(*sizes, paced=paced) for paced in (False, True))
+        for each in (arrival, ours):
+            with contextlib.closing(each):
+                hit_rate(each, slowed)
+        for theirs, own in (
+            (arrival.saved_hits, ours.saved_hits),
+            (arrival.hits["DISK"], ours.hits["DISK"]),
+        ):
+            row.append(f"{own:,} / {theirs:,} = {own / max(theirs, 1):.2f}")
+        rows.append(row)
     return rows
 
 
@@ -133,7 +146,9 @@ def main() -> None:
     trace, tokens = read_trace(options.trace, options.block_tokens), options.block_tokens
     if options.disk:
         rows = [row for sizes in options.sizes for row in _disk_rows(trace, *sizes, tokens)]
-        measure.print_table(["pool", "RAM", "days", "by arrival", "Pendra", "ratio"], *rows)
+        measure.print_table(
+            ["pool", "RAM", "days", "on the disk: ours / by arrival", "only there"], *rows
+        )
     else:
         heading = ["pool", "RAM", "pool alone", "mirror, LRU", "spill, LRU", "Pendra", "optimum"]
         measure.print_table(heading, *(_ram_row(trace, *sizes, tokens) for sizes in options.sizes))

@@ -75,6 +75,7 @@ class Replay:
         self, pool: int, ram: int, block_tokens: int, daily_blocks: float = 0, paced: bool = True
     ) -> None:
         self.hits: Counter[str] = Counter()
+        self.saved_hits = 0  # What the disk would have served by itself.
         self.now, self._block_tokens, self._pool_blocks = 0.0, block_tokens, pool
         self._pool: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # A tag, and a position.
         self._jobs: list[Callable[[None], object]] = []
@@ -121,6 +122,7 @@ class Replay:
             "pool" if key in pool else tier for key, tier in zip(keys, found.tiers, strict=True)
         ]
         hits = leading(places)
+        self.saved_hits += leading(map(self.disk.saved.get, keys))
         self.hits.update(x if x == "pool" else p.Tier(x).name for x in places[:hits])
         self._store(keys[hits:][: max(found.room, 0)], tag, hits, p.Cause.IN_USE)
         for position in reversed(range(len(keys))):

@@ -258,3 +258,27 @@ def test_a_request_that_never_ran_renews_no_block(host, start):
         time.sleep(1)
         engine.wipe(b"x")
         assert not host.status().tiers["ram"].held_bytes
+
+
+def test_long_prompts_that_queue_are_read_ahead_and_take_no_blocks(host, start, monkeypatch):
+    monkeypatch.setattr("pendra_vllm.engine.connector.scheduler.lookups.OPENING_BLOCKS", 1)
+    with start(**PLAIN) as engine:
+        fit_ram(host, engine, 200, mode="memory+nvme")
+        flood(engine, 3)
+        engine.wipe(b"x")
+        host.settle()
+        fit_ram(host, engine, 0, mode="memory+nvme")
+        eventually(lambda: not host.status().tiers["ram"].held_bytes)
+        fit_ram(host, engine, 200, mode="memory+nvme")
+        session = engine.connector.side.session
+        with engine.crowded(4):
+            engine.add(prompt("running", 8), max_tokens=40)
+            for number in range(3):
+                engine.add(prompt(f"flood{number}"))
+            for _ in range(4):
+                engine.step()
+                time.sleep(0.05)
+            eventually(lambda: host.status().tiers["ram"].held_bytes == 30 * 24576)
+            assert session.pool.get_num_free_blocks() == 3
+        engine.come_to_rest()
+        assert session.stats.tiers["disk"].reused_tokens == 3 * HIT

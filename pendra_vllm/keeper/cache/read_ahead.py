@@ -66,11 +66,12 @@ class ReadAhead:
         self._reading: set[Read] = set()
 
     def for_request(self, peer: Peer, pool: NamespacePool, tag: int, keys: list[bytes]) -> None:
-        if tag not in self._queued and not pool.spans_hosts:
+        """A long prompt comes twice: its opening, and then all of it."""
+        if not pool.spans_hosts:
             step = max(min(PIECE_BYTES // pool.block_bytes, PIECE_BLOCKS), 1)
-            pieces = ((keys[at : at + step], None) for at in range(0, len(keys), step))
-            plan = _Plan(peer, pool, pieces, self._clock() + IN_USE_SECONDS, self._reading)
-            self._queued[tag] = self._unread[tag] = plan
+            plan = _Plan(peer, pool, None, self._clock() + IN_USE_SECONDS, self._reading)
+            self._unread[tag] = plan = self._queued.setdefault(tag, plan)
+            plan.pieces = ((keys[at : at + step], None) for at in range(0, len(keys), step))
 
     def forget(self, tag: int) -> None:
         self._unread.pop(tag, None)

@@ -47,14 +47,32 @@ class Lookups:
         self._load_cost, self._stats = load_cost, stats
         self._opening = OPENING_BLOCKS * max(block_keys.block_tokens.values())
         self._blocked_seconds = 0.0
+        self._openings: list[RequestState] = []  # Of those that may queue.
 
     def step_ended(self) -> None:
+        """A long prompt that queues is asked about in whole, if its opening is held."""
         self._blocked_seconds = 0.0
+        openings, self._openings = self._openings, []
+        for state in openings:
+            if (question := state.question) is None or question.whole or state.finished:
+                continue
+            if not question.answer.done():
+                self._openings.append(state)
+            elif self._is_known(state, question):
+                self._send(state, whole=True)
+
+    def _is_known(self, state: RequestState, question: Question) -> bool:
+        found, storing = question.answer.result(), (key in self._storing for key in question.keys)
+        is_held = (isinstance(found, p.Found) and any(found.tiers)) or any(storing)
+        return bool(
+            is_held or state.pool_hit_tokens or self._spills.owners.held_tokens(state.request)
+        )
 
     def ask(self, state: RequestState, whole: bool = False, may_queue: bool = False) -> None:
         state.found, state.tiers = None, {}
         state.reads_ahead |= may_queue and not state.request.skip_reading_external_kv
-        self._send(state, whole or may_queue)
+        self._send(state, whole)
+        self._openings += [state] * may_queue
 
     def _send(self, state: RequestState, whole: bool) -> None:
         state.asked_at, state.awaited_store, state.question = time.monotonic(), None, None
@@ -125,9 +143,7 @@ class Lookups:
             return
         state.restrict(found.reach)
         self._spills.note_answer(state.owner, found)
-        storing, owners = (key in self._storing for key in question.keys), self._spills.owners
-        is_known = any(found.tiers) or state.pool_hit_tokens or any(storing)
-        if not question.whole and (is_known or owners.held_tokens(state.request)):
+        if not question.whole and self._is_known(state, question):
             self.ask(state, whole=True)
             return
         tiers, tokens = found.tiers, state.request.num_tokens
