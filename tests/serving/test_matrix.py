@@ -132,6 +132,14 @@ def test_row(host, row):
         server.reset_pool()
         assert from_tier(server, row.ask, "ram").agrees_with(cold)
 
+        # With RAM full, a private prompt gets there only from the pool, with no request.
+        host.run("config", "set", "ram", f"{host.status().tiers['ram'].held_bytes}B", "--yes")
+        spilt = partial(row.ask, cache_salt="pendra-private")
+        assert spilt(server).reused == 0
+        server.finish_stores()
+        server.reset_pool()
+        assert from_tier(server, spilt, "ram").agrees_with(cold)
+
 
 @pytest.mark.slow
 def test_two_adapters_share_nothing(host):

@@ -38,6 +38,7 @@ class Scan(msgspec.Struct):
     damaged: int = 0
     unreadable: int = 0
     unreadable_bytes: int = 0
+    is_measured: bool = True  # Not if its files can't even be listed.
     error: OSError | None = None  # Of the last that was unreadable.
 
 

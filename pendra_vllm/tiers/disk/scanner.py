@@ -27,6 +27,11 @@ class Scanner:
     def unreadable_bytes(self) -> int:
         return sum(scan.unreadable_bytes for scan in self.unreadable.values())
 
+    @property
+    def is_measured(self) -> bool:
+        """Otherwise nothing says how much of the cap is left."""
+        return all(scan.is_measured for scan in self.unreadable.values())
+
     def scan(self, stale_before: float = -math.inf) -> None:
         """A file that can't be read is deleted only if it is older than that."""
 
@@ -58,7 +63,7 @@ class Scanner:
     def _scanned(self, name: str, scan: Scan | OSError) -> None:
         self._running -= 1
         if isinstance(scan, OSError):
-            scan = Scan(unreadable=1, error=scan)
+            scan = Scan(unreadable=1, is_measured=False, error=scan)
         self._stats.disk_errors["damaged"] += scan.damaged
         self.found += scan.runs
         scan.runs = []

@@ -79,7 +79,7 @@ class Writer:
         return len(keys), cause
 
     def _affordable(self, index: FolderIndex, write: Write, extent: Extent) -> tuple[int, str]:
-        if (now := self._clock()) < self._paused_until:
+        if (now := self._clock()) < self._paused_until or not index.scanner.is_measured:
             return 0, "error"
         block, header = extent.layout.block_bytes, 64 * KIB if len(extent.keys) > 64 else 8 * KIB
         # Past this many blocks, a prompt's tail would push out its own head.
