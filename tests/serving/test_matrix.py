@@ -133,7 +133,9 @@ def test_row(host, row):
         assert from_tier(server, row.ask, "ram").agrees_with(cold)
 
         # With RAM full, a private prompt gets there only from the pool, with no request.
-        host.run("config", "set", "ram", f"{host.status().tiers['ram'].held_bytes}B", "--yes")
+        for number in range(4):
+            row.ask(server, cache_salt=f"filling {number}")
+        host.run("config", "set", "ram", f"{host.settle().tiers['ram'].held_bytes}B", "--yes")
         spilt = partial(row.ask, cache_salt="pendra-private")
         assert spilt(server).reused == 0
         server.finish_stores()
