@@ -52,6 +52,14 @@ def reused(engine, tokens, **options):
     return engine.reused
 
 
+def assert_all_are_held(engine, count):
+    prompts = [prompt(number) for number in range(count)]
+    assert [reused(engine, tokens) for tokens in prompts] == [0] * count
+    for seed in range(2):
+        random.Random(seed).shuffle(prompts)
+        assert [reused(engine, tokens) for tokens in prompts] == [HIT] * count
+
+
 def flood(engine, count=POOL_PROMPTS + 2, seed="flood"):
     for number in range(count):
         reused(engine, prompt(f"{seed}{number}"))
@@ -65,11 +73,7 @@ def flood(engine, count=POOL_PROMPTS + 2, seed="flood"):
 def test_the_pool_and_ram_hold_their_sum(host, start, case):
     with start(**case) as engine:
         fit_ram(host, engine)
-        prompts = [prompt(number) for number in range(11)]
-        assert [reused(engine, tokens) for tokens in prompts] == [0] * 11
-        for seed in range(2):
-            random.Random(seed).shuffle(prompts)
-            assert [reused(engine, tokens) for tokens in prompts] == [HIT] * 11
+        assert_all_are_held(engine, 11)
 
 
 @pytest.mark.parametrize(
@@ -79,11 +83,7 @@ def test_a_hybrid_spills_its_attention_blocks(host, start, other):
     """Its pool may lose a prompt's window or state first, and then can't serve the rest."""
     with start(layout="LBHNC", layers=FULL + other) as engine:
         fit_ram(host, engine)
-        prompts = [prompt(number) for number in range(8)]
-        assert [reused(engine, tokens) for tokens in prompts] == [0] * 8
-        for seed in range(2):
-            random.Random(seed).shuffle(prompts)
-            assert [reused(engine, tokens) for tokens in prompts] == [HIT] * 8
+        assert_all_are_held(engine, 8)
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

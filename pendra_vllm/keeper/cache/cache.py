@@ -158,10 +158,8 @@ class Cache:
         widened: set[CachedBlock],
     ) -> list[int]:
         """Offers what is worth a write. Returns the places of those that RAM lacks."""
-        write_behind, saved = (
-            self.write_behind,
-            self.store.contains(pool.layout.namespace, request.keys),
-        )
+        write_behind = self.write_behind
+        saved = self.store.contains(pool.layout.namespace, request.keys)
         # What it computed has been offered already, if any of that was skipped.
         end = request.reused if write_behind.has_skipped(request.tag) else len(blocks)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ...rules.privacy import Reach
 from ...rules.units import MIB
 from ...rules.worth import UNKNOWN
-from ...tiers.base import Outcome, Store
+from ...tiers.base import Extent, Outcome, Store
 from ...tiers.history import Use
 from ...tiers.ram.pool import CachedBlock, NamespacePool
 from ...tiers.ram.ranking import IN_USE_SECONDS
@@ -125,11 +125,14 @@ class ReadAhead:
             del self._restarts[0]
         return True
 
+    def _extents(self, pool: NamespacePool, keys: list[bytes]) -> dict[bytes, Extent]:
+        found = self._store.contains(pool.layout.namespace, keys, readable=True)
+        return {key: extent for key, extent in zip(keys, found, strict=True) if extent}
+
     def _place(self, plan: _Plan, keys: Sequence[bytes], used_at: float | None) -> bool:
         """False if there is no room for them."""
         ram, pool = self._ram, plan.pool
-        found = zip(keys, self._store.contains(pool.layout.namespace, keys, True), strict=True)
-        extents = {key: extent for key, extent in found if extent and key not in pool.blocks}
+        extents = self._extents(pool, [key for key in keys if key not in pool.blocks])
         size = len(extents) * pool.block_bytes
         if not size:
             return True
@@ -157,9 +160,7 @@ class ReadAhead:
         """Once their pages are in memory, on the right NUMA node."""
         while self.placed and all(block.segment.faulted_in for block in self.placed[0][1]):
             plan, blocks = self.placed.popleft()
-            keys, namespace = [block.key for block in blocks], plan.pool.layout.namespace
-            found = zip(keys, self._store.contains(namespace, keys, True), strict=True)
-            extents = {key: extent for key, extent in found if extent}
+            extents = self._extents(plan.pool, [block.key for block in blocks])
             due = [block for block in blocks if block.key in extents and not block.dropped]
             self._reads.start(extents, due, plan.pool.all_shards, ahead=True)
             for read in self._reads.of(due, plan.pool.all_shards):

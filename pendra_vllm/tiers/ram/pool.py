@@ -66,8 +66,7 @@ class CachedBlock(Ranked, eq=False, gc=False):
     def stored_for(self, reach: Reach) -> None:
         """A request has computed it, so it is RAM's own, even if it was read ahead."""
         self.is_ahead = False
-        if reach > self.reach:
-            self.reach = reach
+        self.widen_reach(reach)
 
     def set_lapsed(self, lapsed: bool) -> None:
         self.lapsed = lapsed

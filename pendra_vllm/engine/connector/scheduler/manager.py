@@ -192,10 +192,8 @@ class PendraManager(base.OffloadingManager):
         if self._requests.by_id.get(request.request_id) is state:  # A caller may reuse its id.
             del self._requests.by_id[request.request_id]
         if reused is not None and (connection := self._connection_for(state)):
-            computed, block_keys = (
-                min(request.num_computed_tokens, request.num_tokens),
-                self.block_keys,
-            )
+            computed = min(request.num_computed_tokens, request.num_tokens)
+            block_keys = self.block_keys
             keys, known = block_keys.keys(request, computed), block_keys.keys_before(reused + 1)
             # A prompt of whole blocks always computes its last block again, which is no work.
             is_repeat = (

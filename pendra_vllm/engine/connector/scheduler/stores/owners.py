@@ -59,11 +59,8 @@ class Owners:
 
     def bind(self, pool: BlockPool, group_tokens: Mapping[int, int]) -> None:
         if pool.enable_caching and group_tokens:
-            self._pool, self.group_tokens, self._hash_tokens = (
-                pool,
-                group_tokens,
-                pool.hash_block_size,
-            )
+            self._pool, self.group_tokens = pool, group_tokens
+            self._hash_tokens = pool.hash_block_size
             self.forget()
 
     def forget(self, salt: bytes | None = None) -> None:
