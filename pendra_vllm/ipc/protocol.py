@@ -244,6 +244,10 @@ class GetStatus(Message):
     pass
 
 
+class GetAdvice(Message):
+    pass
+
+
 class GetChanges(Message):
     """Since this engine last asked."""
 
@@ -364,6 +368,31 @@ class Status(Message):
     keeper_version: str
 
 
+class Forecast(msgspec.Struct):
+    """The share of the prompts' tokens reused, with so many times the RAM and the disk."""
+
+    ram: float
+    disk: float
+    reuse: float
+    from_memory: float  # From the pool and RAM alone.
+
+
+class Advice(Message):
+    """Its counts are since the keeper started, or a size last changed by much."""
+
+    forecasts: list[Forecast]
+    requests: int
+    seconds: float
+    sampled_blocks: int
+    computed_bytes: int
+    pool_bytes: int  # Of all engines.
+    ram_bytes: int
+    disk_bytes: int
+    spare_bytes: int  # What RAM could take, whatever its share.
+    write_share: float  # Of the traffic, that the write budget takes just now.
+    unwritten_blocks: int  # For lack of that budget.
+
+
 class Map(Message):
     """Comes with the segment's descriptor, once its pages are in memory."""
 
@@ -383,11 +412,10 @@ class Alive(Message):
 _Joining = Hello | Attach | Report | Unmapped | Erased
 _Caching = Lookup | Reserve | Fetch | Release | Invalidate | GetChanges
 _Using = RequestStarted | RequestEnded | PoolEnding
-Request = _Joining | _Caching | _Using | Clear | MakeRoom | Reload | GetStatus | Stop
+Request = _Joining | _Caching | _Using | Clear | MakeRoom | Reload | GetStatus | GetAdvice | Stop
 Push = Map | Unmap | Alive | Erase | SettingsUpdate
-Reply = (
-    Welcome | Refused | Done | Cleared | Found | Wanted | Order | Changes | Granted | Status | Push
-)
+_Answers = Found | Wanted | Order | Changes | Granted
+Reply = Welcome | Refused | Done | Cleared | _Answers | Status | Advice | Push
 DAMAGED = "a saved copy is damaged"
 
 M = TypeVar("M", bound=Message)

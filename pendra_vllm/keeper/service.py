@@ -78,6 +78,8 @@ class Service:
                 self._reported.record(peer.engine_id, message)
             case p.GetStatus():
                 peer.reply(id, build_status(cache, self.governor, self._reported))
+            case p.GetAdvice():
+                peer.reply(id, cache.shadows.advice(self.governor.spare))
             case p.GetChanges():
                 peer.reply(id, self._followers.changes(peer, _pool_of(peer), message.afresh))
             case p.Attach() if peer.is_engine and peer.pool is None:

@@ -11,6 +11,7 @@ from ...tiers.context import Context
 from ...tiers.history import Shape, Use
 from ...tiers.ram.pool import CachedBlock, NamespacePool
 from ...tiers.ram.tier import RamTier
+from ..insight.shadows import Shadows
 from .admission import Admission
 from .leases import Leases
 from .peer import Peer
@@ -36,6 +37,7 @@ class Cache:
             ram, store, self.admission, reads := Reads(ram, store), context
         )
         self.read_ahead = ReadAhead(ram, store, reads, self.leases, self.peers, self.clock)
+        self.shadows = Shadows(ram, store, self.peers, context)
 
     @property
     def engines(self) -> list[Peer]:
@@ -131,10 +133,11 @@ class Cache:
         for each in widened:
             each.widen_reach(reach)
         self.stats.journal.note(namespace, (block.key for block in widened))
-        if reach is not Reach.ANY:
-            return []
-        places = self._save(pool, request, uses, blocks, widened)
-        self.write_behind.finish(request.tag, namespace, keys)
+        places, is_rationed = list[int](), self.write_behind.ration.binds
+        if reach is Reach.ANY:
+            places = self._save(pool, request, uses, blocks, widened)
+            self.write_behind.finish(request.tag, namespace, keys)
+        self.shadows.observe(peer, pool.layout, request, uses, self.admission.ttl, is_rationed)
         return places
 
     def _observe(self, peer: Peer, pool: NamespacePool, request: RequestEnded) -> list[Use]:
