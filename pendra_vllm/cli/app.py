@@ -56,6 +56,15 @@ def status(
 
 
 @app.command()
+def advise(as_json: Json = False) -> None:
+    """Show the reuse that more or less RAM or disk would have given, and what to change."""
+    from . import advise
+
+    with _reporting_errors():
+        advise.show(Home.from_environ(), as_json)
+
+
+@app.command()
 def console(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8765,
 ) -> None:
