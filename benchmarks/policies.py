@@ -17,7 +17,7 @@ from typing import Protocol
 
 from pendra_vllm.rules.units import DAY
 
-from . import measure
+from . import advice, measure
 from .replay import Replay, Request, leading
 
 Trace = Sequence[Request]
@@ -142,9 +142,20 @@ def main() -> None:
     parser.add_argument("--sizes", type=_sizes, nargs="+", default=sizes, metavar="POOL:RAM")
     parser.add_argument("--block-tokens", type=measure.positive, default=512)
     parser.add_argument("--disk", action="store_true", help="disk hits, on a small write budget")
+    parser.add_argument(
+        "--advise",
+        type=int,
+        nargs="?",
+        const=0,
+        metavar="DISK",
+        help="what `advise` predicts / a replay, at other sizes of RAM, or of DISK blocks of disk",
+    )
     options = parser.parse_args()
     trace, tokens = read_trace(options.trace, options.block_tokens), options.block_tokens
-    if options.disk:
+    if options.advise is not None:
+        rows = [advice.row(trace, *sizes, options.advise, tokens) for sizes in options.sizes]
+        measure.print_table(advice.HEADING, *rows)
+    elif options.disk:
         rows = [row for sizes in options.sizes for row in _disk_rows(trace, *sizes, tokens)]
         measure.print_table(
             ["pool", "RAM", "days", "on the disk: ours / by arrival", "only there"], *rows

@@ -38,14 +38,14 @@ def leading(held: Iterable[object]) -> int:
 
 
 class Disk:
-    """As much of a `Store` as a replay calls. It has a write budget, and no cap."""
+    """As much of a `Store` as a replay calls. It has a write budget, and may have a cap."""
 
     read_rate = None
 
-    def __init__(self, clock: Callable[[], float], daily_blocks: float) -> None:
-        self.limit = 2**60 if daily_blocks else 0
+    def __init__(self, clock: Callable[[], float], daily_blocks: float, cap: int = 0) -> None:
+        self.limit = (cap * PAGE or 2**60) if daily_blocks else 0
         self.budget = WriteBudget(daily_blocks)
-        self.saved: dict[bytes, Extent] = {}
+        self.saved: OrderedDict[bytes, Extent] = OrderedDict()
         self.ending: list[Write] = []
         self._clock = clock
 
@@ -56,14 +56,17 @@ class Disk:
     def contains(self, _: str, keys: Sequence[bytes], readable: bool = False) -> list[Any]:
         return list(map(self.saved.get, keys))
 
-    def touch(self, *_: object) -> None:
-        pass
+    def touch(self, _: str, keys: Sequence[bytes]) -> None:
+        for key in filter(self.saved.__contains__, reversed(keys)):
+            self.saved.move_to_end(key)
 
     def write(self, write: Write, urgent: bool) -> tuple[int, str]:
         extent = write.extent()
         keys = extent.keys[: int(min(self.budget.allowance(self._clock()), len(extent.keys)))]
         self.budget.spend(len(keys))
         self.saved |= dict.fromkeys(keys, extent)
+        while len(self.saved) * PAGE > self.limit:
+            self.saved.popitem(last=False)
         self.ending += [write] * bool(keys)
         return len(keys), "write_budget"
 
@@ -72,7 +75,13 @@ class Replay:
     """It sends the keeper what an engine would. No page of a segment is ever touched."""
 
     def __init__(
-        self, pool: int, ram: int, block_tokens: int, daily_blocks: float = 0, paced: bool = True
+        self,
+        pool: int,
+        ram: int,
+        block_tokens: int,
+        daily_blocks: float = 0,
+        paced: bool = True,
+        cap: int = 0,
     ) -> None:
         self.hits: Counter[str] = Counter()
         self.saved_hits = 0  # What the disk would have served by itself.
@@ -81,11 +90,13 @@ class Replay:
         self._jobs: list[Callable[[None], object]] = []
         self._reply: Any = None
         self._ids = itertools.count(1)
-        self.disk = (Disk if paced else UnpacedDisk)(lambda: self.now, daily_blocks)
+        self.disk = (Disk if paced else UnpacedDisk)(lambda: self.now, daily_blocks, cap)
         self.cache = Cache(Context(lambda: self.now, lambda: 0, self, TierStats()), self.disk)
         self.cache.ram.limit, self.cache.ram.buffer = ram * PAGE, 0 if ram else GIB
         self.pool = self.cache.ram.pool_for(LAYOUT)
         self._peer = Peer(self._receive, None, Policy("memory+nvme", Reach.ANY), self.pool, 0)
+        tiers = {"gpu": p.TierStatus(limit_bytes=pool * PAGE)}
+        self._peer.report = p.Report(0, tiers, "standard", None, None, p.Footprint())
 
     def run(self, lane: str, work: object, then: Callable[[None], object]) -> None:
         self._jobs.append(then)
