@@ -10,28 +10,32 @@ from .offline import held_elsewhere, saved_bytes
 
 
 def what_it_deletes(effect: InEffect, after: Settings) -> str | None:
-    """In words. A change of mode is told even of empty tiers, which may fill before the answer."""
+    """In words. None if it deletes nothing."""
     before, status, folder = effect.settings, effect.status, effect.home.cache_dir(effect.settings)
     if status is not None:
         folder = Path(status.cache_dir)
     ram = (status.tiers["ram"].held_bytes or 0) if status else 0
-    disk = (status.tiers["disk"].held_bytes or 0) if status else saved_bytes(folder)[0]
+    if status and status.indexed:
+        disk, unreadable = status.tiers["disk"].held_bytes or 0, status.unreadable_files
+    else:
+        disk, unreadable = saved_bytes(folder)
 
     def in_folder(size: int, path: object = folder) -> str:
-        return f"{show_size(size, decimal=True)} on disk, in {path}"
+        return f"{show_size(size, decimal=True) if size else 'whatever is'} on disk, in {path}"
 
     parts = []
     ram_limit, disk_budget = limits(effect, after)
-    if before.mode == "memory+nvme" != after.mode:
-        others = held_elsewhere(effect.home, folder)
-        parts += [in_folder(disk), *(in_folder(n, path) for path, n in others.items())]
+    may_have_files = before.mode == "memory+nvme" or status is None  # A keeper deletes leftovers.
+    if may_have_files and after.mode not in (before.mode, "memory+nvme"):
+        parts += [in_folder(disk)] if disk or unreadable else []
+        parts += [in_folder(n, path) for path, n in held_elsewhere(effect.home, folder).items()]
     elif disk and has_moved(effect.home, before, after):
         parts.append(in_folder(disk))
     elif after.ttl < before.ttl and (stale := saved_bytes(folder, time.time() - after.ttl)[0]):
         parts.append(in_folder(stale))
     elif disk > disk_budget.limit < limits(effect, before)[1].limit:
         parts.append(f"about {in_folder(disk - disk_budget.limit)}")
-    if before.mode != "off" == after.mode:
+    if ram and before.mode != "off" == after.mode:
         parts.append(f"{show_size(ram)} in RAM")
     elif ram > ram_limit < limits(effect, before)[0]:
         parts.append(f"about {show_size(ram - ram_limit)} in RAM")
