@@ -10,7 +10,7 @@ from ..ipc.connection import OtherProtocol
 from ..ipc.home import Home, own_variables
 from ..rules import budgets
 from ..rules.budgets import Capacity, DiskBudget, RamBudget
-from ..rules.settings import DEFINITIONS, Settings, resolve
+from ..rules.settings import DEFINITIONS, Settings, SettingsError, resolve
 from . import control
 
 ENGINE_KEYS = ("mode", "ownership", "private", "density")
@@ -24,13 +24,14 @@ class InEffect:
     status: p.Status | None
     variables: dict[str, str]
     file: dict[str, str]
+    file_problem: str | None = None  # With one, `settings` lacks what the file sets.
 
     def changed(self, key: str, text: str | None) -> Settings:
         file = {name: value for name, value in self.file.items() if name != key}
         return resolve(self.variables, file if text is None else file | {key: text})
 
 
-def in_effect(home: Home) -> InEffect:
+def in_effect(home: Home, *, broken_ok: bool = False) -> InEffect:
     """This shell's variables count, and so do those that the running keeper goes by."""
     status, variables = None, own_variables()
     with contextlib.suppress(OtherProtocol):  # It follows the same file.
@@ -48,8 +49,13 @@ def in_effect(home: Home) -> InEffect:
         variables |= running
         places |= dict.fromkeys(running, "the running engine or keeper")
     holders = {key: places[d.variable] for key, d in DEFINITIONS.items() if d.variable in places}
-    file = home.read_file() or (status.vanished_settings if status else {})
-    return InEffect(home, resolve(variables, file), holders, status, variables, file)
+    try:
+        file, problem = home.read_file() or (status.vanished_settings if status else {}), None
+    except SettingsError as error:
+        if not broken_ok:
+            raise
+        file, problem = {}, str(error)
+    return InEffect(home, resolve(variables, file), holders, status, variables, file, problem)
 
 
 def has_moved(home: Home, before: Settings, after: Settings) -> bool:

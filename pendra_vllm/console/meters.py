@@ -77,6 +77,8 @@ def _memory(status: p.Status | NoKeeper) -> Meter:
 
 
 def _drives(status: p.Status | NoKeeper) -> list[Meter]:
+    if not status.cache_dir:
+        return [Meter("Cache drive", note="Unknown until the settings file is mended.")]
     cache = Part("disk", "Disk cache", status.tiers["disk"].held_bytes)
     cache_device = host.nearest_existing(Path(status.cache_dir)).stat().st_dev
     folders = sorted({engine.footprint.model_folder or "" for engine in status.engines})

@@ -1,10 +1,10 @@
 """Serves the page on loopback. Anyone there may look; a change needs the printed token."""
 
-import secrets
+import shlex
 import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import jinja2
 import uvicorn
@@ -13,14 +13,14 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 
-from ..admin import breakdown, config
+from ..admin import breakdown
 from ..admin.effect import InEffect, in_effect
 from ..admin.offline import NoKeeper, without_keeper
 from ..ipc.home import Home
-from ..ipc.protocol import Status
-from ..rules.settings import SettingsError
+from ..ipc.protocol import Status, TierStatus
+from ..rules.settings import HOME_VARIABLE, SettingsError
 from ..rules.units import printable, show_count
-from .controls import controls
+from . import access, controls
 from .meters import meters
 
 MAX_BODY_BYTES = 8192
@@ -37,23 +37,40 @@ _pages.filters["printable"] = printable
 
 
 class Change(BaseModel):
-    key: Literal["mode", "ram", "disk_cap", "density"]
+    key: str
     value: str
     confirmed: bool = False
 
 
-def _read(home: Home) -> tuple[InEffect, Status | NoKeeper]:
-    effect = in_effect(home)
-    return effect, effect.status or without_keeper(home)
+def _status(effect: InEffect) -> Status | NoKeeper:
+    if effect.status is None and effect.file_problem:  # So even the cache folder is unknown.
+        return NoKeeper("", "", {tier: TierStatus() for tier in breakdown.NAMES}, 0, {})
+    return effect.status or without_keeper(effect.home)
 
 
-def _render(home: Home, template: str) -> HTMLResponse:
+def _figures(home: Home) -> dict[str, object]:
+    """All that the templates are given."""
+    effect = in_effect(home, broken_ok=True)
+    status, is_usual = _status(effect), home == Home.from_environ({})
+    return {
+        "status": status,
+        "effect": effect,
+        "meters": meters(status),
+        "controls": controls.controls(effect),
+        "at_home": "" if is_usual else f"{HOME_VARIABLE}={shlex.quote(str(home.path))} ",
+    }
+
+
+def _render(home: Home, template: str, refusal: str | None) -> Response:
+    """`refusal` is why this visitor can't change settings, or None if they can."""
     try:
-        effect, status = _read(home)
-        figures = {"status": status, "meters": meters(status), "controls": controls(effect)}
+        figures = _figures(home) | {"problem": None}
     except (OSError, SettingsError) as error:
-        return HTMLResponse(_pages.get_template(template).render(problem=str(error)))
-    return HTMLResponse(_pages.get_template(template).render(problem=None, **figures))
+        problem = printable(f"No figures just now: {str(error).removesuffix('.')}.")
+        if template == "live.html":  # The page keeps those that it has.
+            return JSONResponse({"detail": problem}, 503)
+        figures = {"problem": problem}
+    return HTMLResponse(_pages.get_template(template).render(refusal=refusal, **figures))
 
 
 def build_app(home: Home, token: str) -> FastAPI:
@@ -75,25 +92,27 @@ def build_app(home: Home, token: str) -> FastAPI:
         return response
 
     def check_token(authorization: Annotated[str, Header()] = "") -> None:
-        if not secrets.compare_digest(authorization.encode(), f"Bearer {token}".encode()):
-            raise HTTPException(401, "Changes need the token that `pendra-vllm console` printed.")
+        if refusal := access.refusal(token, authorization):
+            raise HTTPException(401, refusal)
 
     @app.get("/")
-    def page() -> HTMLResponse:
-        return _render(home, "page.html")
+    def page() -> Response:
+        return _render(home, "page.html", "")  # Locked, until the script has shown its token.
 
     @app.get("/live")
-    def live() -> HTMLResponse:
-        return _render(home, "live.html")
+    def live(authorization: Annotated[str, Header()] = "") -> Response:
+        return _render(home, "live.html", access.refusal(token, authorization))
 
     @app.post("/settings", dependencies=[Depends(check_token)])
     def change(change: Change) -> dict[str, str]:
-        def confirm(loss: str) -> None:
+        def confirm(question: str, loss: str) -> None:
             if not change.confirmed:
-                raise HTTPException(409, loss)
+                raise HTTPException(409, {"question": question, "loss": printable(loss)})
 
+        if change.key not in controls.OFFERED:
+            raise HTTPException(422, "The console doesn't offer that setting.")
         try:
-            return {"detail": config.change(home, change.key, change.value, confirm)}
+            return {"detail": controls.change(home, change.key, change.value, confirm)}
         except (OSError, SettingsError) as error:
             raise HTTPException(400, printable(str(error))) from error
 
@@ -105,7 +124,7 @@ def run(home: Home, port: int) -> None:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
         raise OSError(f"can't listen on port {port}; --port takes another: {error}") from error
-    token = secrets.token_urlsafe(24)
+    token = access.new_token()
     # After the `#`, it never reaches a log or another site.
     print(f"The console is at http://127.0.0.1:{listener.getsockname()[1]}/#token={token}")
     print(f"Changes need its token: {token}\nCtrl-C stops it.", flush=True)

@@ -11,9 +11,10 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from pendra_vllm.admin import control
 from pendra_vllm.ipc import protocol as p
 
-from ..support.borrower import Borrower
+from ..support.borrower import Borrower, keys_of
 from ..support.host import eventually
 from ..support.server import prompt
 
@@ -21,9 +22,9 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 
 @contextlib.contextmanager
-def console(host, **variables):
+def console(host, port=0, **variables):
     """Yields the address that it prints."""
-    command = [host.programs / "pendra-vllm", "console", "--port", "0"]
+    command = [host.programs / "pendra-vllm", "console", "--port", str(port)]
     with subprocess.Popen(command, env=host.env | variables, stdout=subprocess.PIPE) as process:
         try:
             yield process.stdout.readline().split()[-1].decode()
@@ -56,6 +57,45 @@ def page(browser):
 def url(server):
     with console(server.host) as url:
         yield url
+
+
+@pytest.fixture(scope="module")
+def shared_url(shared_host):
+    with console(shared_host) as url:
+        yield url
+
+
+@pytest.fixture
+def engine(shared_host, shared_url, page):
+    """A stand-in on an empty keeper, which the page shows."""
+    shared_host.home.settings_file.write_text("disk_cap = 4GB")
+    if not control.reload(shared_host.home):
+        shared_host.start_keeper()
+    control.call(shared_host.home, p.Clear(), p.Cleared)
+    with Borrower(shared_host, "an-organisation/" + "long" * 20) as engine:
+        report(engine, 1)
+        page.goto(shared_url)
+        expect(page.locator("#ram input")).to_be_enabled()
+        yield engine
+
+
+def report(engine, reused, divergences=()):
+    figures = p.TierStatus(2**30, 2**32, reused, 1_234_567, 123_456, 100.0)
+    tiers = dict.fromkeys(("gpu", "ram", "disk"), figures)
+    engine.connection.notify(
+        p.Report(0, tiers, "standard", None, None, p.Footprint(), 0, list(divergences))
+    )
+    engine.connection.call(p.GetStatus(), p.Status)
+
+
+def save(host, engine):
+    engine.store(keys_of("saved", 4))
+    eventually(lambda: host.settle() and host.files())
+
+
+def look_again(page):
+    """As on a return to the tab, which spares the wait for the next update."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
 
 def cells(page, tier):
@@ -106,12 +146,13 @@ def test_settings_apply_and_a_deletion_is_asked_about_first(server, url, page):
     host.settle()
     page.goto(url)
     apply(page, "ram", "50")
-    expect(page.locator("#said")).to_contain_text("ram takes auto, off, a share")
+    expect(page.locator("#said")).to_contain_text("RAM cache takes auto, off, a share")
     apply(page, "ram", "1.5 gib")
     expect(cells(page, "RAM").nth(2)).to_have_text("1.5 GiB")
     apply(page, "disk_cap", "1MB")
     expect(page.locator("#confirm")).to_contain_text("on disk, in")
     page.keyboard.press("Escape")
+    expect(page.locator("#disk_cap input")).to_have_value("4GB")
     page.click("#mode button[value=memory]")
     page.click("#confirm >> text=Cancel")
     expect(page.locator("#said")).to_have_text("Nothing was changed.")
@@ -148,10 +189,14 @@ def test_changes_need_the_token_and_another_site_cannot_make_them(server, url, p
         assert "frame-ancestors 'none'" in http.get("/").headers["content-security-policy"]
     assert server.host.home.read_file().get("ram") != "3GiB"
     page.goto(address)
-    apply(page, "ram", "3GiB")
+    expect(page.locator("#token")).to_contain_text("Read only")
+    expect(page.locator(".control :is(button, input):enabled")).to_have_count(0)
+    apply(page, "token", token[:-1])
+    expect(page.locator("#token")).to_contain_text("That token is wrong")
     page.fill("#token input", token)
     page.keyboard.press("Enter")
-    expect(page.locator("#said")).to_have_text("ram = 3GiB.")
+    apply(page, "ram", "3GiB")
+    expect(page.locator("#said")).to_have_text("RAM cache is set to 3GiB.")
 
 
 def test_without_a_keeper_it_shows_dashes_locks_and_a_drive_of_its_own(host, page):
@@ -165,9 +210,17 @@ def test_without_a_keeper_it_shows_dashes_locks_and_a_drive_of_its_own(host, pag
             expect(page.locator(".meter", has_text="Cache drive")).to_contain_text(folder)
             host.home.settings_file.write_text("privat = all")
             expect(page.locator("main")).to_contain_text("Did you mean private?")
+            expect(cells(page, "Disk")).to_have_text(["-"] * 5)
             host.home.settings_file.write_text("")
-            expect(page.locator("#tiers")).to_be_visible()
-    expect(page.locator("#offline")).to_be_visible()
+            expect(page.locator("#disk_cap input")).to_be_enabled()
+            page.locator("#density").scroll_into_view_if_needed()
+    expect(page.locator("#offline")).to_contain_text("These figures are old")
+    expect(page.locator("h1")).not_to_be_in_viewport()
+    expect(page.locator("#offline")).to_be_in_viewport(ratio=1)
+    with console(host, httpx.URL(url).port):
+        expect(page.locator("#token")).to_contain_text("from another run of the console")
+        expect(page.locator("#offline")).to_be_hidden()
+        expect(page.locator("#disk_cap input")).to_be_disabled()
 
 
 @pytest.mark.parametrize("unified", [False, True])
@@ -185,3 +238,133 @@ def test_a_gpus_memory_is_broken_out_and_unified_memory_has_two_rows(host, page,
         expect(cells(page, names[0]).first).to_have_text("120" if unified else "20")
         first = ["Unified memory"] if unified else ["GPU memory 80 GiB", "System memory"]
         expect(page.locator(".meter h3")).to_contain_text([*first, "Model files", "Cache drive"])
+
+
+def test_no_cell_is_off_screen_and_a_narrow_row_names_its_cells(engine, page):
+    report(engine, 12_345_678_901, [p.Diverged(1e9, 14, 11, 2000)])
+    look_again(page)
+    expect(page.locator("#divergences")).to_be_visible()
+    outside = """cells => cells.filter(cell => cell.getBoundingClientRect().right
+        > cell.closest("section").getBoundingClientRect().right).map(cell => cell.textContent)"""
+    for width in (1160, 820, 760, 600, 320, 390):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert page.locator("th, td").evaluate_all(outside) == [], width
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+    label = "cell => getComputedStyle(cell, '::before').content"
+    assert cells(page, "RAM").nth(2).evaluate(label) == '"Limit"'
+
+
+def test_an_update_keeps_focus_selection_and_scrolling(shared_host, engine, page):
+    page.set_viewport_size({"width": 390, "height": 700})
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('#engines small'))")
+    assert "pid" in (selected := page.evaluate("getSelection().toString()"))
+    report(engine, 2)
+    look_again(page)
+    expect(page.locator("#engines td").first).to_have_text(re.compile("^2 "))
+    assert page.evaluate("getSelection().toString()") == selected
+
+    (button := page.locator("#density button[value=compact]")).focus()
+    top = button.bounding_box()["y"]
+    page.keyboard.press("Enter")
+    expect(button).to_have_attribute("aria-pressed", "true")
+    report(engine, 3, [p.Diverged(1e9, 14, 11, 2000)])  # A table appears above it.
+    shared_host.home.write_setting("ram", "2GiB")
+    look_again(page)
+    expect(page.locator("#divergences")).to_be_attached()
+    expect(page.locator("#ram input")).to_have_value("2GiB")
+    expect(button).to_be_focused()
+    assert button.bounding_box()["y"] == pytest.approx(top, abs=1)
+
+
+def test_any_markup_is_patched_in_place(engine, page):
+    patch = """async versions => {
+        const { patchChildren } = await import("./static/patch.js");
+        const parse = (innerHTML) => Object.assign(document.createElement("div"), { innerHTML });
+        const shown = parse(versions[0]), kept = shown.querySelector("#b rect");
+        return versions.map((html) => (patchChildren(shown, parse(html)),
+            shown.isEqualNode(parse(html)) && shown.contains(kept)));
+    }"""
+    chart = '<svg id="b" viewBox="0 0 {0} 9"><rect width="{0}"/>{1}</svg>'.format
+    versions = [
+        f"{chart(1, '')} <p>one</p>",
+        f'<p>two</p> <table id="a"></table> {chart(2, "<text>&lt;b></text>")}<p id="c"></p>',
+        f'text <p id="d"></p>{chart(3, "<path/>")}<table id="a"></table>',
+        chart(4, ""),
+    ]
+    assert page.evaluate(patch, versions) == [True] * len(versions)
+
+
+def test_a_dialog_names_a_real_loss_and_a_double_click_cannot_accept_it(shared_host, engine, page):
+    page.click("#mode button[value=off]")  # Nothing is held, so nothing is asked.
+    expect(page.locator("#said")).to_have_text("KV cache is set to Off.")
+    page.click("#mode >> text=Memory + NVMe")
+    expect(page.locator("#said")).to_have_text("KV cache is set to Memory + NVMe.")
+    save(shared_host, engine)
+    # A second tap, at the moment that it opens.
+    page.locator("#confirm").evaluate(
+        """dialog => new MutationObserver(() => dialog.querySelector(".danger").click())
+            .observe(dialog, { attributeFilter: ["open"] })"""
+    )
+    page.dblclick("#mode button[value=memory]")
+    expect(page.locator("#confirm h2")).to_have_text("Set KV cache to Memory?")
+    expect(yes := page.locator("#confirm .danger")).to_be_enabled()
+    yes.hover()
+    page.mouse.down(click_count=2)  # The second half of a slow double click.
+    page.mouse.up(click_count=2)
+    page.click("#confirm >> text=Cancel")
+    expect(page.locator("#said")).to_have_text("Nothing was changed.")
+    assert shared_host.home.read_file()["mode"] == "memory+nvme" and shared_host.files()
+
+
+def test_a_control_shows_what_is_in_effect_and_why(engine, page):
+    page.fill("#ram input", "50")
+    expect(page.locator("#ram .unapplied")).to_be_visible()
+    page.keyboard.press("Enter")
+    expect(page.locator("#said")).to_have_text(re.compile("^RAM cache takes .* not '50'"))
+    expect(page.locator("#ram input")).to_have_value("auto")
+    expect(page.locator("#ram .unapplied")).to_be_hidden()
+    apply(page, "ram", "100%")
+    expect(page.locator("#ram .limit")).to_contain_text("less while other programs need")
+    limit, said = page.evaluate(  # At one moment, since free memory moves.
+        """["#tiers tr:has(.ram) [data-label=Limit]", "#ram .limit"]
+            .map(selector => document.querySelector(selector).textContent)"""
+    )
+    assert said.startswith(f"Now {limit} of ")
+    page.click("#mode button[value=memory]")
+    expect(page.locator("#disk_cap .limit")).to_have_text("Now 0 B, since KV cache is Memory.")
+    page.click("#mode button[value=off]")
+    expect(page.locator("#ram .limit")).to_have_text("Now 0 B, since KV cache is Off.")
+
+
+def test_a_bad_line_in_the_file_leaves_the_figures_up(shared_host, shared_url, engine, page):
+    shared_host.home.settings_file.write_text("disk_cap = lots")
+    page.reload()
+    expect(page.locator("#file-problem")).to_contain_text("disk_cap = 'lots'")
+    expect(cells(page, "Disk").nth(2)).to_have_text("4 GB")
+    expect(page.locator("#mode [aria-pressed=true]")).to_have_count(0)
+    # Its loss can't be told, so it could delete copies unasked.
+    address, token = shared_url.split("#token=")
+    change, bearer = {"key": "disk_cap", "value": "1MB"}, {"Authorization": f"Bearer {token}"}
+    assert page.request.post(f"{address}settings", data=change, headers=bearer).status == 400
+    assert shared_host.home.settings_file.read_text() == "disk_cap = lots"
+
+
+def test_a_stopped_keeper_gives_the_command_a_cap_still_deletes_and_a_restart_is_told(
+    shared_host, engine, page
+):
+    save(shared_host, engine)
+    expect(page.locator("#start")).to_have_count(0)
+    control.stop(shared_host.home)
+    command = f"PENDRA_VLLM_HOME={shared_host.home.path} vllm serve MODEL --kv-connector pendra"
+    expect(page.locator("main > :first-child")).to_contain_text(command)
+    apply(page, "disk_cap", "100KB")
+    page.click("#confirm >> text=Delete and apply")
+    expect(page.locator("#said")).to_have_text("Disk cap is set to 100KB.")
+    assert not shared_host.files()
+    expect(page.locator("#restarted")).to_be_hidden()
+    shared_host.start_keeper()
+    look_again(page)
+    expect(page.locator("#restarted")).to_contain_text("The keeper restarted at 20")
+    expect(page.locator("#restarted")).to_be_in_viewport()
+    page.click("#restarted >> text=Dismiss")
+    expect(page.locator("#restarted")).to_be_hidden()
