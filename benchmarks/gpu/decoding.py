@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,39 +15,49 @@ from ..workloads import in_turn
 from .sizes import OPENING_TOKENS, Size
 
 TARGET = 0.99
+GAPS, PREEMPTIONS = "vllm:inter_token_latency_seconds", "vllm:num_preemptions_total"
 
 
-def rate(contender: Contender, size: Size, number: int) -> float:
+class Round(NamedTuple):
+    rate: float  # Tokens a second, with all the streams' arrivals and ends.
+    gap: float  # The mean between two tokens of a stream, in ms, by vLLM's own count.
+
+
+def decode(contender: Contender, size: Size, number: int) -> Round:
     """One request holds every stream: a client that read each token would be the limit."""
     prompts = [prompt(("decoding", number, n), OPENING_TOKENS) for n in range(size.streams)]
     body = {"prompt": prompts, "max_tokens": size.new_tokens, "temperature": 0, "ignore_eos": True}
-    began = time.perf_counter()
+    before, began = contender.server.metrics(), time.perf_counter()
     reply = contender.server.post("/v1/completions", body)
     seconds = time.perf_counter() - began
     tokens = reply.json()["usage"]["completion_tokens"]
     measure.require(tokens == size.streams * size.new_tokens, f"{contender.name} stopped early")
+    counts = {name: n - before.get(name, 0) for name, n in contender.server.metrics().items()}
+    if counts[PREEMPTIONS]:
+        print(f"{contender.name} preempted {counts[PREEMPTIONS]:.0f} streams.")
     contender.finish_writes()  # Or they would slow the next one's turn.
     contender.free_disk()
-    return tokens / seconds
+    return Round(tokens / seconds, 1000 * counts[f"{GAPS}_sum"] / counts[f"{GAPS}_count"])
 
 
 class Decoding:
     def __init__(self, contenders: Sequence[Contender], size: Size) -> None:
         self._contenders, self._size = contenders, size
-        self._rounds: list[dict[str, float]] = []
+        self._rounds: list[dict[str, Round]] = []
 
     def run(self, deadline: float) -> None:
         """As many rounds as there is time for."""
         for number in range(self._size.most_rounds):
             began, order = time.time(), in_turn(self._contenders, number)
-            self._rounds.append({c.name: rate(c, self._size, number) for c in order})
+            self._rounds.append({c.name: decode(c, self._size, number) for c in order})
             if 1.5 * (time.time() - began) > deadline - time.time():
                 return
 
     def show(self) -> None:
         if not self._rounds:
             return
-        rates = {name: [round[name] for round in self._rounds] for name in self._rounds[0]}
+        rates = {name: [round[name].rate for round in self._rounds] for name in self._rounds[0]}
+        gaps = ([round[name].gap for round in self._rounds] for name in rates)
         base = rates.get(Contender.name)
         ratios = {name: list(np.divide(rates[name], base)) for name in rates if base}
         measure.print_table(
@@ -56,6 +67,7 @@ class Decoding:
                 "to no connector",
                 *(measure.spread(ratios[n], ".3f") if base else "-" for n in rates),
             ],
+            ["between tokens, ms", *(measure.spread(values, ".2f") for values in gaps)],
         )
         print(f"Median (least-most) of {len(self._rounds)} interleaved rounds.")
         if ours := ratios.get(Pendra.name):

@@ -43,7 +43,7 @@ def _warm_up(contender: Contender, size: sizes.Size) -> None:
     # Pendra keeps nothing until it has hashed the weights.
     what = f"{contender.name}'s first hit in RAM"
     eventually(lambda: workloads.warm_up(contender).reused or not contender.has_ram, 60, what)
-    decoding.rate(contender, size, -1)  # On a card, this fills the RAM tier too.
+    decoding.decode(contender, size, -1)  # On a card, this fills the RAM tier too.
 
 
 def _measure(contenders: Sequence[Contender], size: sizes.Size, deadline: float) -> bool:
@@ -60,7 +60,7 @@ def _measure(contenders: Sequence[Contender], size: sizes.Size, deadline: float)
     try:
         for contender in contenders:
             if contender.has_ram:
-                decoding.rate(contender, size, -2)  # RAM was emptied, so fill it again.
+                decoding.decode(contender, size, -2)  # RAM was emptied, so fill it again.
         rounds.run(deadline - STOP_SECONDS)
     finally:
         rounds.show()

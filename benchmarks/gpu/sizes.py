@@ -32,7 +32,7 @@ class Size:
     @property
     def pool_bytes(self) -> int:
         """With room to spare, so that no stream is preempted."""
-        tokens = self.streams * (OPENING_TOKENS + self.new_tokens) + self.prompt_tokens
+        tokens = self.streams * (OPENING_TOKENS + self.new_tokens) + 3 * self.prompt_tokens
         return tokens * self.token_bytes
 
 

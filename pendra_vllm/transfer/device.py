@@ -1,20 +1,24 @@
 """The device that holds a rank's pool: its copy runtime, and what our threads need beside it."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import os
 import threading
 from collections.abc import Collection
+from typing import Any
 
 import torch
 
 from .cpu import CpuEngine, leave_model_core
-from .runtime import Addresses, Runtime
+from .plan import PoolPages
+from .runtime import Addresses, Engine, Runtime
 
 logger = logging.getLogger("vllm.pendra")
 
 HOST_COPY_THREADS = 4
+SMALL_PAGE_BYTES = 28 << 10  # From here up, DMA fills the link and leaves the model its processors.
 UNCAPPED_ALLOCATOR_BYTES = 1 << 30  # What torch may yet take, where vLLM has set it no cap.
 
 
@@ -52,6 +56,12 @@ class Device:
     def _enter(self) -> None:
         self._move_to_cores()
 
+    def new_engine(self, pool: PoolPages, to_host: bool, pinned: bool) -> Engine:
+        sizes = [size for group in pool.page_sizes for size in group]
+        return self.runtime.create_copy_engine(
+            device_to_cpu=to_host, host_memory_is_pinned=pinned, page_sizes=sizes
+        )
+
     def synchronize(self) -> None:
         """Waits for all of the device's work. Only for when a stream can't say that it is done."""
 
@@ -79,6 +89,18 @@ class Gpu(Device):
             self.runtime.relax_stream_capture()
         except Exception as error:  # ROCm lacks the call. Graphs are captured before we pin.
             logger.debug("Pendra can't relax stream capture: %s", error)
+
+    def new_engine(self, pool: PoolPages, to_host: bool, pinned: bool) -> Engine:
+        engine: Any = super().new_engine(pool, to_host, pinned)
+        pages = [page for group in pool.groups for page in group]
+        is_small = all(page.shape[1] < SMALL_PAGE_BYTES for page in pages)
+        is_aligned = not any((x.data_ptr() | x.stride(0) | x.shape[1]) % 16 for x in pages)
+        is_nvidia = pages[0].is_cuda and torch.version.cuda and hasattr(engine, "config")
+        if pinned and is_small and is_aligned and is_nvidia:
+            from . import small_pages
+
+            engine.config = dataclasses.replace(engine.config, copy_fn=small_pages.copy)
+        return engine  # type: ignore[no-any-return]
 
     def make_current(self) -> None:
         torch.accelerator.set_device_index(self.index)

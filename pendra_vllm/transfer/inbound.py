@@ -11,9 +11,6 @@ from .plan import Blocks, PoolPages
 from .ring import Ring
 from .streams import Channel, Marks
 
-# vLLM's small-page kernel runs from 16 pieces up, and is compiled apart for multiples of 16.
-_KERNEL_COUNTS = (16, 17)
-
 
 class Inbound:
     def __init__(
@@ -24,8 +21,8 @@ class Inbound:
         self._cells = np.array_split(ring.for_loads, len(channels))
         self._turn = threading.Lock()
 
-    def load(self, blocks: Blocks, hold: Hold, mark: int, limit: int | None = None) -> None:
-        """When it returns or raises, no copy can still land. `limit` is for `warm_up`."""
+    def load(self, blocks: Blocks, hold: Hold, mark: int) -> None:
+        """When it returns or raises, no copy can still land."""
         slots = np.array(hold.addresses, np.int64)
         direct = np.array(hold.pinned) | (not self._ring.is_pinned)
         # Not on the stream, where loads with an earlier mark would queue behind this one.
@@ -47,14 +44,9 @@ class Inbound:
                             places = cells[: len(part)]
                         turn += 1
                         # One after the other: the kernel takes processors from the model.
-                        channel.start(part, places, self._channels[turn % 2].stream, limit=limit)
+                        channel.start(part, places, self._channels[turn % 2].stream)
                 for channel in self._channels:
                     channel.finish()
             finally:
                 for channel in self._channels:
                     channel.recover()
-
-    def warm_up(self, blocks: Blocks, hold: Hold, mark: int) -> None:
-        """Loads parts of these blocks, so that no hit waits for a kernel to compile."""
-        for count in _KERNEL_COUNTS:
-            self.load(blocks, hold, mark, count)

@@ -54,7 +54,7 @@ def self_check(copier: Copier, mappings: Mappings) -> tuple[Speeds | None, Speed
         raise CheckFailed("shared memory can't be mapped")
     try:
         with torch.inference_mode():  # As the pool was made.
-            copier.inbound.warm_up(blocks, hold, copier.marks.set())
+            copier.inbound.load(blocks, hold, copier.marks.set())  # A kernel compiles, untimed.
             reached = all(hold.pinned) or not copier.ring.is_pinned
             direct = _round_trip(copier, blocks, hold, slots, by_ring=False) if reached else None
             unpinned = Hold(hold.addresses, [False] * count, set())

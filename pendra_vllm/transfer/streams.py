@@ -63,15 +63,11 @@ class Channel:
         self._device, self._pool = device, pool
         self._recovering = Contained("wait for a failed copy")
 
-    def start(
-        self, blocks: Blocks, slots: Addresses, *after: Stream, limit: int | None = None
-    ) -> None:
-        """With a `limit`, only the first so many pieces."""
+    def start(self, blocks: Blocks, slots: Addresses, after: Stream) -> None:
         count = self._pool.plan(blocks, slots, *self._columns)
-        for stream in after:
-            self.stream.wait_for(stream)
+        self.stream.wait_for(after)
         self.is_busy = True
-        self.stream.submit(self._batch, min(count, limit or count))
+        self.stream.submit(self._batch, count)
 
     def is_done(self) -> bool:
         self.is_busy = self.is_busy and not self.stream.done()

@@ -20,7 +20,7 @@ from .rig import KIB, REGISTRATIONS, SEGMENT, SEGMENT_NAME, Watched, eventually
 
 ROUNDS = 3  # A first round loads kernels and allocates, which can hide a missing wait.
 
-# vLLM loads pages under 28 KiB with a kernel, and larger ones by DMA.
+# Pages under 28 KiB go by a kernel, and larger ones by DMA.
 both_page_sizes = pytest.mark.parametrize("page", [6 * KIB, 512 * KIB], ids=["small", "large"])
 both_ways = pytest.mark.parametrize("to_host", [True, False], ids=["store", "load"])
 with_pinning = pytest.mark.parametrize("kind", ["strict", "cuda"], indirect=True)
@@ -186,8 +186,6 @@ def test_the_self_check_passes_and_changes_only_its_scratch_blocks(make_rig, pag
     assert cleared[0] == 1, "block 0 is vLLM's null block"
     pool[:, cleared] = 0
     rig.check(pool, segment)
-    if rig.kind == "strict" and page < 28 * KIB:
-        assert rig.device.kernels == {True, False}, "both of the kernel's forms are warm"
 
 
 def is_mapped(address):

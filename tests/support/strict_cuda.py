@@ -1,6 +1,6 @@
 """A stand-in for a CUDA card, over host memory. It needs neither a card nor vLLM.
 
-Each stream is a thread that copies late. What CUDA or vLLM's small-page kernel forbids is noted
+Each stream is a thread that copies late. What CUDA or the small-page kernel forbids is noted
 in `violations`, since the code under test would swallow an exception. The model's work is done
 when `computing` ends, but counts as running until a stream or the host has waited for it.
 """
@@ -24,7 +24,7 @@ from pendra_vllm.transfer.device import Gpu
 
 MAX_PIECES = 32_768
 MAX_STREAMS = 8  # Torch deals them from 32, and the model needs some.
-KERNEL_PAGE_BYTES, KERNEL_PIECES = 28 * 1024, 16
+KERNEL_PAGE_BYTES = 28 * 1024
 PAGE_TABLE_SHARE = 8 / 4096
 GRAIN = 64
 CALLS = (
@@ -159,7 +159,6 @@ class StrictCard(Gpu):
         self.corrupts = lambda copy: False
         self.violations, self.counts = [], Counter()
         self.registered, self.streams, self.fences, self.unsettled = {}, [], [], set()
-        self.kernels = set()  # Those compiled so far.
         self.steps = self._steps_seen = self.computes_until = 0
         self._lock, self._local = threading.RLock(), threading.local()
         self._model_thread, self._local.current = threading.get_ident(), True
@@ -217,7 +216,7 @@ class StrictCard(Gpu):
     def create_copy_engine(self, *, device_to_cpu, host_memory_is_pinned, page_sizes):
         with self.call("create_copy_engine"):
             small = max(page_sizes) < KERNEL_PAGE_BYTES and not any(s % 8 for s in page_sizes)
-            has_kernel = small and host_memory_is_pinned and not device_to_cpu
+            has_kernel = small and host_memory_is_pinned
             return Engine(self, device_to_cpu, host_memory_is_pinned, has_kernel)
 
     def register_host(self, ptr, num_bytes):
@@ -255,15 +254,13 @@ class StrictCard(Gpu):
         host, device = rows[:2][:: -1 if engine.to_host else 1].tolist()
         copy = Copy(engine.to_host, list(zip(host, device, rows[2].tolist(), strict=True)))
         self.require(len(host) <= MAX_PIECES, "an oversized batch")
-        if by_kernel := engine.has_kernel and len(host) >= KERNEL_PIECES:
-            self.kernels.add(len(host) % 16 == 0)  # Triton compiles it apart for these.
         with self._lock:
             follows = max(follows, self._steps_seen)
             for host, device, size in copy.pieces:
                 found = self._registrations(host, size)
                 pinned = any(at <= host and host + size <= at + length for at, length in found)
                 self.require(pinned or not found, "a copy across a registration's edge")
-                self.require(found or not by_kernel, "unpinned memory given to the kernel")
+                self.require(found or not engine.has_kernel, "unpinned memory given to the kernel")
                 self.require(found or not engine.pinned, "unpinned memory given as pinned")
                 self.require(found or not self.in_model_thread or not self.steps, "a pageable copy")
                 written_in = self._written_in[self._grains(device, size)].max(initial=0)
