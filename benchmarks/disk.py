@@ -34,8 +34,8 @@ from pendra_vllm.rules.keys import KEY_BYTES, SlotLayout
 from pendra_vllm.rules.privacy import Reach
 from pendra_vllm.rules.units import GIB, MIB
 from pendra_vllm.transfer.copier import Copier
-from pendra_vllm.transfer.cpu import CpuBatch, CpuRuntime
 from pendra_vllm.transfer.device import Device
+from pendra_vllm.transfer.kernels.cpu import CpuBatch, CpuRuntime
 from pendra_vllm.transfer.mappings import Mappings
 from pendra_vllm.transfer.plan import PoolPages
 from pendra_vllm.transfer.ring import Ring

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from pendra_vllm.transfer.cpu import CpuEngine
+from pendra_vllm.transfer.kernels.cpu import CpuEngine
 from pendra_vllm.transfer.runtime import Addresses
 
 from . import measure

@@ -52,3 +52,23 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} computes over 10% of its prompt tokens again for nothing."
           description: Something changes early in the prompts. `pendra-vllm explain` shows what.
+
+      - alert: PendraReuseLostForRoom
+        expr: >
+          sum by (instance, reason) (rate(pendra_kv_missed_tokens_total{reason=~"evicted|expired|not_saved"}[30m]))
+          > on (instance) group_left 0.1 * sum by (instance) (rate(vllm:prompt_tokens_total[30m]))
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} computes over 10% of its prompt tokens again: {{ $labels.reason }}."
+          description: "`pendra-vllm advise` there says whether more RAM or disk would pay. For expired, raise ttl."
+
+      - alert: PendraHeldButUnused
+        expr: >
+          sum by (instance, reason) (rate(pendra_kv_missed_tokens_total{reason=~"incompatible|declined|load_failed|unavailable"}[30m]))
+          > on (instance) group_left 0.1 * sum by (instance) (rate(vllm:prompt_tokens_total[30m]))
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} can't use its cache for over 10% of its prompt tokens: {{ $labels.reason }}."
+          description: "`pendra-vllm status` and `pendra-vllm ls` there say why."

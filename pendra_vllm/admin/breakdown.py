@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..ipc.protocol import TierStatus
+from ..ipc.protocol import EngineStatus, TierStatus
 from ..rules.units import show_count, show_size
 
 NAMES = {"gpu": "GPU pool", "ram": "RAM", "disk": "Disk"}
@@ -28,6 +28,10 @@ def show_seconds(seconds: float | None) -> str:
         return "-"
     length, unit = (3600, "h") if seconds >= 3600 else (60, "min") if seconds >= 60 else (1, "s")
     return f"{seconds / length:,.1f} {unit}"
+
+
+def whereabouts(engine: EngineStatus) -> str:
+    return f"pid {engine.pid}" + f", port {engine.port}" * bool(engine.port)
 
 
 def total(*values: float | None) -> float | None:

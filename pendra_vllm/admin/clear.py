@@ -4,7 +4,7 @@ import time
 
 from ..ipc import protocol as p
 from ..ipc.home import Home
-from . import control
+from . import control, inventory
 from .offline import erase_folders, known_folders
 
 CLEAR_SECONDS = 3600.0  # The keeper gives up by itself on whatever makes no progress.
@@ -28,6 +28,19 @@ def _ask_keeper(home: Home, request: p.Clear) -> p.Cleared:
         f"the engine with pid {pid} has no keeper, so its pool may hold copies" for pid in missing
     ]
     return result
+
+
+def namespaces_in_use(home: Home) -> list[str]:
+    """Raises if a running engine hasn't said which is its own."""
+    found = inventory.fetch(home, p.Clear(namespace=""))  # Which lists nothing.
+    attached = set(map(home.engine_file, found.engines))
+    unknown = {pid for file, pid in home.running_engines().items() if file not in attached}
+    if pids := sorted(unknown | set(map(str, found.starting))):
+        raise OSError(
+            f"Nothing was erased: the engine with pid {', '.join(pids)} is still starting, or has "
+            "no keeper, so nobody can tell which copies it will use."
+        )
+    return [layout.namespace for layout in found.in_use]
 
 
 def clear(home: Home, request: p.Clear) -> p.Cleared:

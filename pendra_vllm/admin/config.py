@@ -87,7 +87,7 @@ def change(home: Home, name: str, text: str | None, confirm: Callable[[str], Non
         raise SettingsError(f"Saved, but not in effect until this is mended: {error}") from error
     if not control.reload(home):
         _leave_folders(home, rules.resolve({}, effect.file) if effect else None, after)
-        if effect and loss and key in ("ttl", "disk_cap", "ram"):
+        if effect and loss and key in ("ttl", "disk_cap", "ram", "tenant_cap"):
             here = home.settings(own_variables())
             offline.trim_folders(home, here, key, budgets.ram_limit(here, *memory(effect)))
     if key not in DEFINITIONS:

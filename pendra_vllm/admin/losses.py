@@ -1,12 +1,26 @@
 """What a change of the settings would delete, for `config set` and the console alike."""
 
 import time
+from collections import Counter
 from pathlib import Path
 
+from ..ipc.protocol import Clear
 from ..rules.settings import Settings
-from ..rules.units import show_duration, show_size
+from ..rules.units import show_duration, show_in_tiers, show_size
+from . import inventory
 from .effect import InEffect, has_moved, limits
 from .offline import held_elsewhere, saved_bytes
+
+
+def _past_share(effect: InEffect, limits: dict[str, int], share: float) -> list[int]:
+    held = Counter[tuple[str, bytes]]()
+    for row in inventory.fetch(effect.home, Clear()).rows:
+        if row.salt is not None:
+            held[row.tier, row.salt] += row.size
+    return [
+        sum(max(size - int(limit * share), 0) for (at, _), size in held.items() if at == tier)
+        for tier, limit in limits.items()
+    ]
 
 
 def what_it_deletes(effect: InEffect, after: Settings) -> str | None:
@@ -21,7 +35,7 @@ def what_it_deletes(effect: InEffect, after: Settings) -> str | None:
         disk, unreadable = saved_bytes(folder)
 
     def in_folder(size: int, path: object = folder) -> str:
-        return f"{show_size(size, decimal=True) if size else 'whatever is'} on disk, in {path}"
+        return f"{show_size(size) if size else 'whatever is'} on disk, in {path}"
 
     parts = []
     ram_limit, disk_budget = limits(effect, after)
@@ -41,4 +55,8 @@ def what_it_deletes(effect: InEffect, after: Settings) -> str | None:
         parts.append(f"about {show_size(ram - ram_limit)} in RAM")
     elif ram and after.ttl < before.ttl:
         parts.append(f"any of the {show_size(ram)} in RAM unused for {show_duration(after.ttl)}")
+    if after.tenant_share < before.tenant_share:
+        limits_now = {"ram": ram_limit, "disk": disk_budget.limit}
+        if over := show_in_tiers(*_past_share(effect, limits_now, after.tenant_share)):
+            parts.append(f"about {over}, of tenants that hold more than their share")
     return f"This deletes copies: {'; '.join(parts)}." if parts else None

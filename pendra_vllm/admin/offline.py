@@ -34,6 +34,9 @@ class NoKeeper(msgspec.Struct):
     unified_memory: None = None
     settings_problem: None = None
     divergence_lost_tokens: None = None
+    prompt_tokens: None = None
+    token_hit_rate: None = None
+    missed_tokens: None = None
 
 
 def known_folders(home: Home) -> list[Path]:

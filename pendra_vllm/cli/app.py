@@ -5,14 +5,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from .. import __version__
 from ..ipc.home import Home, own_variables
 from ..rules.settings import SettingsError
 from ..rules.units import printable
 from .output import InputError
+
+if TYPE_CHECKING:
+    from ..ipc.protocol import Clear
 
 app = typer.Typer(
     help="Looks after the KV cache of `vllm serve MODEL --kv-connector pendra`.",
@@ -25,6 +29,8 @@ app.add_typer(config_app, name="config")
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask before copies are deleted.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="VLLM_API_KEY", help="The server's API key.")]
+Model = Annotated[str | None, typer.Option(help="Only this model's, by name or path.")]
+Salt = Annotated[str | None, typer.Option("--salt", "--cache-salt", help="Only this cache_salt's.")]
 
 
 def _fail(message: object, code: int) -> NoReturn:
@@ -41,6 +47,32 @@ def _reporting_errors() -> Iterator[None]:
         _fail(error, 2)
     except OSError as error:
         _fail(error, 1)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"pendra-vllm {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", "-V", callback=_print_version, help="Print the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+def _which(model: str | None, salt: str | None) -> "Clear":
+    from ..ipc.protocol import Clear
+    from ..rules.keys import salt_digest
+
+    if "" in (model, salt):
+        _fail("--model and --salt take a value. Leave them out to mean everything.", 2)
+    names = [model, os.path.realpath(model)] if model else []
+    return Clear(None, names, salt_digest(salt) if salt else None, thorough=True)
 
 
 @app.command()
@@ -62,6 +94,55 @@ def advise(as_json: Json = False) -> None:
 
     with _reporting_errors():
         advise.show(Home.from_environ(), as_json)
+
+
+@app.command()
+def requests(
+    id: Annotated[str, typer.Argument(help="A response's id, or any part of it.")] = "",
+    last: Annotated[int, typer.Option("--last", "-n", min=1, max=10_000, help="How many.")] = 20,
+    as_json: Json = False,
+) -> None:
+    """Show recent requests: the tokens from each tier, and why the rest missed."""
+    from . import requests
+
+    with _reporting_errors():
+        requests.show(Home.from_environ(), id, last, as_json)
+
+
+@app.command()
+def ls(model: Model = None, salt: Salt = None, as_json: Json = False) -> None:
+    """Show what is held, by model, tenant, tier and age, and whether an engine can use it."""
+    from . import ls
+
+    with _reporting_errors():
+        ls.show(Home.from_environ(), _which(model, salt), as_json)
+
+
+@app.command()
+def warm(
+    files: Annotated[list[Path], typer.Argument(help="Saved requests, or a text file each.")],
+    url: Annotated[str, typer.Option(help="A server with Pendra.")] = "http://localhost:8000",
+    keep: Annotated[str, typer.Option(help="For how long. 0 lets them go again.")] = "24h",
+    model: Annotated[str | None, typer.Option(help="In place of the saved name.")] = None,
+    salt: Annotated[
+        str | None, typer.Option("--salt", "--cache-salt", help="In place of the saved one.")
+    ] = None,
+    as_system: Annotated[
+        bool, typer.Option("--as-system", help="Send a text as a chat's system message.")
+    ] = False,
+    jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, max=64, help="At once.")] = 4,
+    api_key: ApiKey = None,
+    as_json: Json = False,
+) -> None:
+    """Send prompts ahead of their traffic, and keep them. Exits with 1 if any isn't kept."""
+    from .remote import Remote
+    from .warm import Warmer, keep_seconds
+
+    if "" in (model, salt):
+        _fail("--model and --salt take a value. Leave them out to go by the files.", 2)
+    with _reporting_errors():
+        warmer = Warmer(Remote(url, api_key), keep_seconds(keep), model, salt, as_system)
+        raise typer.Exit(0 if warmer.run(files, jobs, as_json) else 1)
 
 
 @app.command()
@@ -135,24 +216,24 @@ def stop() -> None:
 
 @app.command()
 def clear(
-    model: Annotated[str | None, typer.Option(help="Only this model's, by name or path.")] = None,
-    salt: Annotated[
-        str | None, typer.Option("--salt", "--cache-salt", help="Only this cache_salt's.")
-    ] = None,
+    model: Model = None,
+    salt: Salt = None,
+    stale: Annotated[
+        bool, typer.Option("--stale", help="Only what no running engine can use.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it takes.")] = False,
     as_json: Json = False,
 ) -> None:
     """Erase copies from RAM, disk and the engines' pools. Exits with 1 if any may be left."""
-    from ..admin.clear import clear
-    from ..ipc.protocol import Clear
-    from ..rules.keys import salt_digest
-    from .clear import show
+    from ..admin.clear import clear, namespaces_in_use
+    from .clear import rehearse, show
 
-    if "" in (model, salt):
-        _fail("--model and --salt take a value. Leave them out to erase everything.", 2)
-    names = [model, os.path.realpath(model)] if model else []
     with _reporting_errors():
-        home = Home.from_environ()
-        request = Clear(None, names, salt_digest(salt) if salt else None, thorough=True)
+        home, request = Home.from_environ(), _which(model, salt)
+        request.spared = namespaces_in_use(home) if stale else []
+        if dry_run:
+            rehearse(home, request, as_json)
+            return
         show(home, request, result := clear(home, request), as_json)
     if result.problems:
         _fail(f"Copies may be left: {'; '.join(result.problems)}.", 1)
@@ -164,10 +245,10 @@ def doctor(
     quick: Annotated[bool, typer.Option("--quick", help="Don't load vLLM.")] = False,
 ) -> None:
     """Check the install and the host. Exits with 1 if a check fails."""
-    from . import doctor
+    from .doctor import checks
 
     with _reporting_errors():
-        raise typer.Exit(0 if doctor.run(Home.from_environ(), as_json, quick) else 1)
+        raise typer.Exit(0 if checks.run(Home.from_environ(), as_json, quick) else 1)
 
 
 @config_app.callback(invoke_without_command=True)

@@ -1,21 +1,32 @@
-"""`pendra-vllm clear`: prints what was erased, and where it looked."""
+"""`pendra-vllm clear`: prints what was erased, or would be, and where it looked."""
 
 import json
 
+from ..admin import inventory
 from ..ipc import protocol as p
 from ..ipc.home import Home
-from ..rules.units import printable, show_size
+from ..rules.units import printable, show_in_tiers
+from .ls import print_groups
 
 
-def show(home: Home, request: p.Clear, result: p.Cleared, as_json: bool) -> None:
+def show(home: Home, request: p.Clear, result: p.Cleared, as_json: bool, dry: bool = False) -> None:
     if as_json:
         names = ("ram_bytes", "disk_bytes", "folders", "pools", "problems")
-        print(json.dumps({"home": str(home.path)} | {n: getattr(result, n) for n in names}))
+        facts = {"home": str(home.path), "dry_run": dry}
+        print(json.dumps(facts | {name: getattr(result, name) for name in names}))
         return
-    if result.ram_bytes or result.disk_bytes:
-        disk = show_size(result.disk_bytes, decimal=True)
-        print(f"Erased {show_size(result.ram_bytes)} from RAM and {disk} from disk.")
+    if sizes := show_in_tiers(result.ram_bytes, result.disk_bytes):
+        print(f"It would erase {sizes}. Nothing was erased." if dry else f"Erased {sizes}.")
     elif not result.problems:
         print("There were no copies." if request.takes_all else "No copies match.")
     places = [f"the home {home.path}", *result.folders, *(f"the pool of {x}" for x in result.pools)]
     print("Looked in:", *(f"  {printable(place)}" for place in places), sep="\n")
+
+
+def rehearse(home: Home, request: p.Clear, as_json: bool) -> None:
+    found = inventory.fetch(home, request)
+    ram, disk = (sum(x.size for x in found.rows if x.tier == tier) for tier in ("ram", "disk"))
+    result = p.Cleared(ram, disk, folders=found.folders)
+    if not as_json:
+        print_groups(inventory.groups(home, found))
+    show(home, request, result, as_json, dry=True)

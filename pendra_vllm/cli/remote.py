@@ -1,4 +1,4 @@
-"""A running vLLM server, as `probe` and `explain` reach it."""
+"""A running vLLM server, as `probe`, `explain` and `warm` reach it."""
 
 import contextlib
 import re
@@ -53,7 +53,8 @@ class Remote:
         except (ValueError, LookupError, TypeError) as error:
             raise ServerError(f"{self.url}{path} didn't answer as vLLM does.") from error
 
-    def field(self, path: str, body: object, name: str) -> Any:
+    def field(self, path: str, body: object, name: str | None) -> Any:
+        """With no name, the whole answer."""
         with self.stream(path, body) as response:
             response.read()
-            return response.json()[name]
+            return response.json() if name is None else response.json()[name]

@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..admin import breakdown
+from ..admin import breakdown, reasons
 from ..admin.control import fetch_status
 from ..admin.offline import NoKeeper, without_keeper
 from ..ipc import protocol as p
@@ -19,6 +19,7 @@ from ..rules.units import printable, show_size
 from .output import console
 
 WATCH_SECONDS = 1.0
+TOP_REASONS = 3
 
 
 def _as_json(status: p.Status | NoKeeper) -> dict[str, Any]:
@@ -40,6 +41,11 @@ def _print(status: p.Status | NoKeeper, out: Console) -> None:
         notes += [f"{name} limit: {tier.limit_source}."] if tier.limit_source else []
         notes += [f"{name}: {tier.problem}."] if tier.problem else []
     out.print(table)
+    if status.token_hit_rate is not None:
+        rate = f"{status.token_hit_rate:.1%} of {status.prompt_tokens:,} prompt tokens"
+        out.print(f"Token hit rate: {rate}. The most missed, by reason:", soft_wrap=True)
+        for row in reasons.rows(status.missed_tokens, status.prompt_tokens)[:TOP_REASONS]:
+            out.print(f"  {row.share:6.1%} {row.reason}: {row.meaning}", soft_wrap=True)
     notes.append(f"Cache folder: {status.cache_dir}")
     for folder, size in status.other_folders.items():
         notes.append(f"An earlier one still holds {show_size(size, decimal=True)}: {folder}")
@@ -51,7 +57,8 @@ def _print(status: p.Status | NoKeeper, out: Console) -> None:
         notes.append(f"The settings file is ignored until this is mended: {problem}")
     for engine in status.engines:
         density = ", ".join(filter(None, (engine.density, engine.density_note)))
-        notes.append(f"Engine {engine.model} (pid {engine.pid}): {engine.mode}, density {density}.")
+        name = f"{engine.model} ({breakdown.whereabouts(engine)})"
+        notes.append(f"Engine {name}: {engine.mode}, density {density}.")
         notes += [f"It serves uncached: {engine.problem}."] if engine.problem else []
     for note in notes:
         out.print(printable(note), soft_wrap=True)

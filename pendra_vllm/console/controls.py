@@ -24,6 +24,9 @@ OFFERED = {
     ),
     "ram": Offer("RAM cache", "auto, off, a share (30%) or a size (64GiB)."),
     "disk_cap": Offer("Disk cap", "A size (250GB). 0 hands it back to automatic."),
+    "tenant_cap": Offer(
+        "Tenant cap", "off, or the share of each tier that one cache_salt may hold."
+    ),
     "density": Offer(
         "Density",
         "Compact holds about twice the tokens, from each engine's next start.",

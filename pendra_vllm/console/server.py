@@ -13,14 +13,14 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 
-from ..admin import breakdown
+from ..admin import advice, breakdown, inventory, reasons
 from ..admin.effect import InEffect, in_effect
 from ..admin.offline import NoKeeper, without_keeper
 from ..ipc.home import Home
 from ..ipc.protocol import Status, TierStatus
 from ..rules.settings import HOME_VARIABLE, SettingsError
 from ..rules.units import printable, show_count
-from . import access, controls
+from . import access, controls, panels
 from .meters import meters
 
 MAX_BODY_BYTES = 8192
@@ -32,7 +32,8 @@ _HEADERS = {
 _pages = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined
 )
-_pages.globals.update(breakdown=breakdown, show_count=show_count)
+_pages.globals.update(breakdown=breakdown, show_count=show_count, TENANT_ROWS=panels.TENANT_ROWS)
+_pages.globals.update(advice=advice, inventory=inventory, reasons=reasons)
 _pages.filters["printable"] = printable
 
 
@@ -48,11 +49,12 @@ def _status(effect: InEffect) -> Status | NoKeeper:
     return effect.status or without_keeper(effect.home)
 
 
-def _figures(home: Home) -> dict[str, object]:
+def _figures(home: Home, is_operator: bool) -> dict[str, object]:
     """All that the templates are given."""
     effect = in_effect(home, broken_ok=True)
     status, is_usual = _status(effect), home == Home.from_environ({})
-    return {
+    saved_bytes = status.tiers["disk"].held_bytes
+    return panels.panels(home, effect.status is not None, saved_bytes, is_operator) | {
         "status": status,
         "effect": effect,
         "meters": meters(status),
@@ -64,7 +66,7 @@ def _figures(home: Home) -> dict[str, object]:
 def _render(home: Home, template: str, refusal: str | None) -> Response:
     """`refusal` is why this visitor can't change settings, or None if they can."""
     try:
-        figures = _figures(home) | {"problem": None}
+        figures = _figures(home, refusal is None) | {"problem": None}
     except (OSError, SettingsError) as error:
         problem = printable(f"No figures just now: {str(error).removesuffix('.')}.")
         if template == "live.html":  # The page keeps those that it has.

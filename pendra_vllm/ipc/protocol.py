@@ -19,10 +19,12 @@ from ..rules.privacy import Reach
 from ..rules.settings import Mode
 from ..rules.units import MIB
 
-VERSION = "5"
+VERSION = "6"
 OTHER_PROTOCOL = 3  # The exit code of a keeper that was started for another.
 MAX_FRAME_BYTES = 16 * MIB
 MAX_KEYS = 500_000
+MAX_ID_LENGTH, REMEMBERED_REQUESTS = 128, 10_000
+AGES = (300, 3600, 86_400)  # Where an inventory divides them, in seconds.
 
 Keys = Annotated[
     list[Annotated[bytes, msgspec.Meta(min_length=1, max_length=KEY_BYTES)]],
@@ -30,6 +32,11 @@ Keys = Annotated[
 ]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Salt = Annotated[bytes, msgspec.Meta(max_length=16)]
+
+
+def short_id(request_id: str) -> str:
+    """A client may choose it, at any length and in any characters."""
+    return request_id[:MAX_ID_LENGTH].encode(errors="replace").decode()
 
 
 class ProtocolError(ValueError):
@@ -60,6 +67,8 @@ class Diverged(msgspec.Struct):
     position: int
     section: int
     lost: int
+    earlier_request: str
+    request: str
 
 
 class Footprint(msgspec.Struct):
@@ -84,6 +93,8 @@ class EngineStatus(msgspec.Struct):
     footprint: Footprint
     divergences: list[Diverged]  # The latest few.
     problem: str | None  # Why it serves uncached.
+    port: int | None
+    missed_tokens: dict[str, int]  # By reason.
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -189,6 +200,53 @@ class Invalidate(Message):
     keys: Keys
 
 
+class Keep(Message):
+    """Asks that these blocks aren't evicted for a while. They may have yet to be stored."""
+
+    name: str
+    keys: Keys
+    reach: Reach
+    salt: Salt
+    seconds: Annotated[float, msgspec.Meta(ge=0)]
+
+
+class Unkeep(Message):
+    name: str
+    reach: Reach
+    drops: bool  # Its copies go too, but for those that are kept under another name.
+
+
+class WhyMissed(Message):
+    """Each list has a key for the same places in one prompt, as far as it goes."""
+
+    groups: Annotated[list[Keys], msgspec.Meta(min_length=1, max_length=2)]
+    others: dict[str, Keys]  # By namespace: those of the same model.
+    reach: Reach
+    salt: Salt
+
+
+class Served(msgspec.Struct, gc=False):
+    """One request, at its first token."""
+
+    id: str
+    time: float
+    prompt_tokens: int
+    reused_tokens: dict[str, int]  # By tier.
+    missed_tokens: dict[str, int]  # By reason.
+    model: str = ""
+
+
+class NoteServed(Message):
+    """From an engine, and the reply to `GetServed`."""
+
+    requests: list[Served]
+
+
+class GetServed(Message):
+    part_of_id: str
+    most: Count
+
+
 class Unmapped(Message):
     segment: int
 
@@ -203,6 +261,8 @@ class Report(Message):
     lost_tokens: int = 0
     divergences: list[Diverged] = []
     problem: str | None = None
+    port: int | None = None
+    missed_tokens: dict[str, int] = {}
 
 
 class Clear(Message):
@@ -215,19 +275,28 @@ class Clear(Message):
     unless_shared: bool = False  # Not if another server uses the namespace.
     relayed: bool = False  # From another host, which tells the rest.
     tags: list[int] = []  # Of requests in flight, which must store no more.
+    spared: list[str] = []  # Namespaces.
 
     @property
     def takes_all(self) -> bool:
-        return self.namespace is None and self.salt is None and not self.model_names
+        return (
+            self.namespace is None and self.salt is None and not (self.model_names or self.spared)
+        )
 
     def matches_names(self, names: str) -> bool:
         return not self.model_names or not set(names.split("\n")).isdisjoint(self.model_names)
 
     def matches_model(self, layout: SlotLayout) -> bool:
-        return self.namespace in (None, layout.namespace) and self.matches_names(layout.model)
+        is_named = self.namespace in (None, layout.namespace) and self.matches_names(layout.model)
+        return is_named and layout.namespace not in self.spared
 
     def matches(self, layout: SlotLayout, salt: bytes) -> bool:
         return self.salt in (None, salt) and self.matches_model(layout)
+
+
+class GetInventory(Message):
+    which: Clear = msgspec.field(default_factory=Clear)  # Nothing is erased.
+    may_be_old: bool = False  # The longer that it takes to make, the older.
 
 
 class MakeRoom(Message):
@@ -322,6 +391,38 @@ class Wanted(Message):
     places: list[int]  # Of the keys that the pool is to store now, for the disk.
 
 
+class Kept(Message):
+    """How many of the first keys each tier keeps, and for how long."""
+
+    in_ram: int
+    saved: int
+    seconds: float
+
+
+class Why(Message):
+    reasons: bytes  # A `Reason` for each place.
+
+
+class Held(msgspec.Struct, gc=False):
+    """One tenant's copies of one namespace, in one tier."""
+
+    layout: SlotLayout
+    salt: bytes | None  # None stands for all tenants that have no row of their own.
+    tier: str
+    by_age: list[int]
+    size: int = 0
+    kept: int = 0
+
+
+class Inventory(Message):
+    rows: list[Held]
+    in_use: list[SlotLayout]
+    engines: list[str]  # The ids of those that use them.
+    starting: list[int]  # The pids of those that have no namespace yet.
+    folders: list[str]
+    is_indexed: bool
+
+
 class Order(Message):
     places: list[int]  # Of the tags, the most valuable first.
 
@@ -366,6 +467,9 @@ class Status(Message):
     other_folders: dict[str, int]  # What each earlier cache folder still holds.
     vanished_settings: dict[str, str]  # Those that hold though the file is gone.
     keeper_version: str
+    prompt_tokens: int | None
+    token_hit_rate: float | None
+    missed_tokens: dict[str, int] | None  # By reason.
 
 
 class Forecast(msgspec.Struct):
@@ -411,11 +515,13 @@ class Alive(Message):
 
 _Joining = Hello | Attach | Report | Unmapped | Erased
 _Caching = Lookup | Reserve | Fetch | Release | Invalidate | GetChanges
-_Using = RequestStarted | RequestEnded | PoolEnding
-Request = _Joining | _Caching | _Using | Clear | MakeRoom | Reload | GetStatus | GetAdvice | Stop
+_Using = RequestStarted | RequestEnded | PoolEnding | Keep | Unkeep
+Inquiry = WhyMissed | NoteServed | GetServed | GetInventory | GetAdvice
+Request = _Joining | _Caching | _Using | Inquiry | Clear | MakeRoom | Reload | GetStatus | Stop
 Push = Map | Unmap | Alive | Erase | SettingsUpdate
-_Answers = Found | Wanted | Order | Changes | Granted
-Reply = Welcome | Refused | Done | Cleared | _Answers | Status | Advice | Push
+_Answers = Found | Wanted | Order | Changes | Granted | Kept
+_Findings = Status | Why | NoteServed | Inventory | Advice
+Reply = Welcome | Refused | Done | Cleared | _Answers | _Findings | Push
 DAMAGED = "a saved copy is damaged"
 
 M = TypeVar("M", bound=Message)

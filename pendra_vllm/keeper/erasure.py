@@ -19,6 +19,8 @@ def clear(cache: Cache, request: p.Clear) -> Generator[None, None, p.Cleared]:
     if request.thorough:
         yield from _tell_engines(cache, request, result)
     cache.leases.ban(result.tags)
+    cache.keeps.erase(request.matches)
+    cache.misses.erased(request.matches)
     saved = Erasure(request.matches, "cleared", request.thorough, request.takes_all)
     cache.erase_saved(saved)
     cache.ram.erase(held := Erasure(request.matches, "cleared"))

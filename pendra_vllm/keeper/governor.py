@@ -152,7 +152,7 @@ class Governor:
         def matches(layout: SlotLayout, _: bytes) -> bool:
             if layout.namespace in kept or not any(leaves(layout) for leaves in leaving):
                 return False
-            if (name := layout.model.split("\n")[0]) not in told:
+            if (name := layout.name) not in told:
                 told.add(name)
                 logger.info("Deleting the disk copies of %r, whose mode has no disk tier.", name)
             return True
@@ -193,6 +193,7 @@ class Governor:
         if self._configured:
             folders.size(budget)
         ram.limit = max(budget - folders.ram_taken, 0)
+        ram.tenant_share = self.settings.tenant_share
         share = budgets.ram_share(self.settings, memory.total)
         ram.cause = "pressure" if budget < share else "full"
 
@@ -214,6 +215,7 @@ class Governor:
         if index and index.indexed and not self._was_indexed:
             self.govern_ram()
         is_expiring = cache.expire(self._ttl)
+        cache.keeps.chores.run()
         cache.ram.advance()
         self._is_due = any([is_expiring, *map(self._keep_spare, list(cache.ram.pools.values()))])
 

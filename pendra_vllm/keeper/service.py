@@ -9,13 +9,13 @@ from ..ipc import protocol as p
 from ..rules.privacy import Reach
 from ..rules.settings import SettingsError
 from ..rules.units import GIB, PAGE
-from ..tiers.ram.pool import NamespacePool
 from ..tiers.ram.segment import Node
 from .cache.cache import Cache
 from .cache.changes import Followers
 from .cache.peer import Peer
 from .erasure import clear
 from .governor import Governor
+from .insight.inquiries import Inquiries
 from .status import ReportedStats, build_status
 
 logger = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class Service:
         self.stop_by: float | None = None
         self._reported = ReportedStats(cache.wall_clock())
         self._followers = Followers(cache)
+        self._inquiries = Inquiries(cache, governor)
         self._needed_at = cache.clock()
         self._deferred: dict[Deferred, tuple[Peer, int]] = {}
         self.on_housekeeping_due: Callable[[], None] = lambda: None
@@ -66,11 +67,11 @@ class Service:
                 cache.leases.release(peer, message.lease, message.filled, message.lost)
                 peer.reply(id, p.Done())
             case p.Lookup():
-                cache.lookup(peer, id, _pool_of(peer), message)
+                cache.lookup(peer, id, peer.attached_pool, message)
             case p.RequestStarted():
-                cache.request_started(peer, _pool_of(peer), message)
+                cache.request_started(peer, peer.attached_pool, message)
             case p.RequestEnded():
-                peer.reply(id, p.Wanted(cache.request_ended(peer, _pool_of(peer), message)))
+                peer.reply(id, p.Wanted(cache.request_ended(peer, peer.attached_pool, message)))
             case p.PoolEnding():
                 peer.reply(id, p.Order(cache.pool_ending(peer, message.tags)))
             case p.Report():
@@ -78,10 +79,13 @@ class Service:
                 self._reported.record(peer.engine_id, message)
             case p.GetStatus():
                 peer.reply(id, build_status(cache, self.governor, self._reported))
-            case p.GetAdvice():
-                peer.reply(id, cache.shadows.advice(self.governor.spare))
+            case _ if isinstance(message, p.Inquiry):
+                self._inquiries.handle(peer, id, message)
+            case p.Keep() | p.Unkeep():
+                message.reach = peer.reach(message.reach)
+                peer.reply(id, self._keep(peer, message))
             case p.GetChanges():
-                peer.reply(id, self._followers.changes(peer, _pool_of(peer), message.afresh))
+                peer.reply(id, self._followers.changes(peer, peer.attached_pool, message.afresh))
             case p.Attach() if peer.is_engine and peer.pool is None:
                 self._attach(peer, message)
                 peer.reply(id, p.Done())
@@ -91,8 +95,8 @@ class Service:
                 cache.sharing.unmapped(peer, message.segment)
             case p.Invalidate():
                 if peer.policy.reach is Reach.ANY:
-                    pool, keys = _pool_of(peer), list(dict.fromkeys(message.keys))
-                    cache.store.discard(pool.layout.namespace, keys)
+                    pool, keys = peer.attached_pool, list(dict.fromkeys(message.keys))
+                    cache.store.discard(pool.layout.namespace, keys, "damaged")
                     cache.ram.drop_unfilled(pool.held(keys))
             case p.Clear() if message.unless_shared and self._is_shared(peer):
                 cache.leases.ban(message.tags)  # A later `clear` wouldn't know of them.
@@ -106,6 +110,19 @@ class Service:
                 self._defer(peer, id, self._make_room(message.size))
             case _:
                 raise p.ProtocolError(f"{type(message).__name__} is out of place")
+
+    def _keep(self, peer: Peer, request: p.Keep | p.Unkeep) -> p.Message:
+        keeps, pool = self.cache.keeps, peer.attached_pool
+        if peer.policy.mode == "off":
+            return p.Refused("the cache is off")
+        if pool.spans_hosts:  # Its other keepers would evict their shards all the same.
+            return p.Refused("nothing is kept for a model across hosts")
+        if isinstance(request, p.Unkeep):
+            keeps.release(pool.layout.namespace, request)
+            return p.Done()
+        kept = keeps.keep(pool.layout, request)
+        kept.seconds = min(kept.seconds, self.governor.settings.ttl)
+        return kept
 
     def _defer(self, peer: Peer, id: int, reply: Deferred) -> None:
         self._deferred[reply] = peer, id
@@ -176,7 +193,7 @@ class Service:
             raise p.ProtocolError("the layout is out of bounds")
         pool = peer.pool = self.cache.ram.pool_for(layout)
         pool.add_names(layout.model)
-        peer.shard, peer.model = request.shard, layout.model.split("\n")[0]
+        peer.shard, peer.model = request.shard, layout.name
         if request.shard is not None and request.numa_node is not None:
             pool.nodes[request.shard] = Node(request.numa_node, request.cores)
         peer.pins, peer.spans_hosts = request.pins, request.spans_hosts
@@ -191,12 +208,13 @@ class Service:
         self.cache.advance(is_stopping=self.stop_by is not None)
         for reply in list(self._deferred):
             self._resume(reply)
-        if self.governor.has_work:
+        if self.governor.has_work or self._inquiries.inventories.chores:
             self.on_housekeeping_due()
 
     def housekeep(self) -> None:
         """One slice, after which lookups have their turn."""
         self.governor.housekeep()
+        self._inquiries.inventories.chores.run()
         self.advance()
 
     def tick(self) -> None:
@@ -228,9 +246,3 @@ class Service:
             index.stamp()
         busy = cache.write_behind.pending_blocks or cache.leases.storing_blocks() or self._deferred
         return not (busy or any(index.busy for index in indexes)) or cache.clock() > self.stop_by
-
-
-def _pool_of(peer: Peer) -> NamespacePool:
-    if peer.pool is None:
-        raise p.ProtocolError("this needs an Attach first")
-    return peer.pool

@@ -1,6 +1,7 @@
 """Builds the answer to `GetStatus`, on the keeper's loop."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 
 from .. import __version__
@@ -30,6 +31,7 @@ class ReportedStats:
     def __init__(self, since: float) -> None:
         self.since = since
         self._forgotten_lost = 0
+        self._forgotten_missed: Counter[str] = Counter()
         self._reports: dict[str, Report] = {}
         self._forgotten = {tier: TierStatus() for tier in TIERS}
 
@@ -39,12 +41,19 @@ class ReportedStats:
         if len(self._reports) > MAX_REMEMBERED_ENGINES:
             oldest = self._reports.pop(next(iter(self._reports)))
             self._forgotten_lost += oldest.lost_tokens
+            self._forgotten_missed.update(oldest.missed_tokens)
             for tier, total in self._forgotten.items():
                 _add(total, [oldest.tiers.get(tier)], _COUNTS)
 
     def lost_tokens(self) -> int | None:
         lost = [report.lost_tokens for report in self._reports.values()]
         return self._forgotten_lost + sum(lost) if lost else None
+
+    def missed_tokens(self) -> dict[str, int] | None:
+        missed = self._forgotten_missed.copy()
+        for report in self._reports.values():
+            missed.update(report.missed_tokens)
+        return dict(missed) if self._reports else None
 
     def totals(self) -> dict[str, TierStatus]:
         totals = {tier: TierStatus() for tier in TIERS}
@@ -74,6 +83,8 @@ def _engine_status(peer: Peer, governor: Governor) -> EngineStatus | None:
         report.footprint,
         report.divergences,
         report.problem,
+        report.port,
+        report.missed_tokens,
     )
 
 
@@ -103,7 +114,9 @@ def build_status(cache: Cache, governor: Governor, reported: ReportedStats) -> S
     elif saved.unreadable:
         disk.problem = saved.problem
 
-    stats = cache.stats
+    stats, missed = cache.stats, reported.missed_tokens()
+    reused = sum(tier.reused_tokens or 0 for tier in tiers.values())
+    prompt_tokens = None if missed is None else reused + sum(missed.values())
     return Status(
         keeper_pid=os.getpid(),
         since=reported.since,
@@ -130,4 +143,7 @@ def build_status(cache: Cache, governor: Governor, reported: ReportedStats) -> S
         other_folders=saved.elsewhere,
         vanished_settings=dict(governor.file.entries) if governor.file.has_vanished else {},
         keeper_version=__version__,
+        prompt_tokens=prompt_tokens,
+        token_hit_rate=reused / prompt_tokens if prompt_tokens else None,
+        missed_tokens=missed,
     )

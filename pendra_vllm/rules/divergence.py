@@ -25,6 +25,12 @@ class Divergence(NamedTuple):
     position: int  # Tokens before the section.
     section: int
     lost: int  # Tokens after it that match again, and are computed all the same.
+    earlier: str = ""  # The other prompt's name.
+
+
+class _Prompt(NamedTuple):
+    prints: bytes
+    name: str
 
 
 def common_length(a: bytes, b: bytes, item_bytes: int) -> int:
@@ -71,11 +77,13 @@ class Finder:
     """Earlier prompts are indexed by one fingerprint in 64, and looked up by all of a stretch."""
 
     def __init__(self) -> None:
-        self._newer: dict[int, bytes] = {}
-        self._older: dict[int, bytes] = {}
+        self._newer: dict[int, _Prompt] = {}
+        self._older: dict[int, _Prompt] = {}
         self._tokens = 0
 
-    def observe(self, prints: bytes, reused: int, block_tokens: int) -> Divergence | None:
+    def observe(
+        self, prints: bytes, reused: int, block_tokens: int, name: str = ""
+    ) -> Divergence | None:
         """`reused` tokens hit, which is up to a block short of where the prompt parted."""
         prints = prints[: MAX_TOKENS * PRINT_BYTES]
         if len(prints) < MIN_LOST * PRINT_BYTES:
@@ -84,7 +92,7 @@ class Finder:
         tried: set[int] = set()
         # Past a shared system prompt, another prompt may match on, so each match adds a place.
         places = [max(reused - ANCHOR_STEP, 0)]
-        for earlier in self._candidates(prints, places, block_tokens):
+        for earlier, other in self._candidates(prints, places, block_tokens):
             if id(earlier) in tried:
                 continue
             if len(tried) == _MAX_CANDIDATES or not budget:
@@ -95,21 +103,21 @@ class Finder:
                 budget -= len(found)
                 lost = sum(max(stretch.stop - max(stretch.start, reused), 0) for stretch in found)
                 if lost > best.lost:
-                    best = Divergence(parted, found[0].start - parted, lost)
+                    best = Divergence(parted, found[0].start - parted, lost, other)
                     places.append(found[-1].stop)
-        self._remember(prints)
+        self._remember(_Prompt(prints, name))
         return best if best.lost >= MIN_LOST else None
 
-    def _candidates(self, prints: bytes, places: list[int], block_tokens: int) -> Iterator[bytes]:
+    def _candidates(self, prints: bytes, places: list[int], block_tokens: int) -> Iterator[_Prompt]:
         reach = block_tokens + MAX_SECTION + 3 * ANCHOR_STEP
         for first in places:
             near = memoryview(prints).cast("I")[first : first + reach]
             for index in (self._newer, self._older):
                 yield from filter(None, map(index.get, near))
 
-    def _remember(self, prints: bytes) -> None:
-        values = memoryview(prints).cast("I")
+    def _remember(self, prompt: _Prompt) -> None:
+        values = memoryview(prompt.prints).cast("I")
         if self._tokens + len(values) > MAX_TOKENS:
             self._older, self._newer, self._tokens = self._newer, {}, 0
         self._tokens += len(values)
-        self._newer.update(dict.fromkeys(values[ANCHOR_STEP // 2 :: ANCHOR_STEP], prints))
+        self._newer.update(dict.fromkeys(values[ANCHOR_STEP // 2 :: ANCHOR_STEP], prompt))

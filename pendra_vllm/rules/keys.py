@@ -23,6 +23,14 @@ class SlotLayout(msgspec.Struct, frozen=True, array_like=True):
     def block_bytes(self) -> int:
         return sum(self.slot_bytes)
 
+    @property
+    def name(self) -> str:
+        return self.model.partition("\n")[0]
+
+    def is_same_model(self, other: "SlotLayout") -> bool:
+        names = set(self.model.split("\n"))
+        return self.weights == other.weights or not names.isdisjoint(other.model.split("\n"))
+
 
 def slot_size(block_bytes: int) -> int:
     return max(round_up(block_bytes), PAGE)

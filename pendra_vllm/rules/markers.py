@@ -14,6 +14,7 @@ import msgspec
 MARKER = "pendra_private"
 SALT_PREFIX = "pendra-private"
 PARAMS = "kv_transfer_params"
+KEEP, KEPT = "pendra_keep", "pendra_kept"  # In a request's `PARAMS`, and in its response's.
 # What these hold is the prompt's own text, which may quote a marker.
 _TEXT_FIELDS = ("content", "text", "prompt", "input", "output", "system", "instructions")
 _NAMES = ("endra", "ENDRA")

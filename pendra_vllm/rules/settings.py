@@ -34,11 +34,16 @@ class Settings:
     disk_cap: Literal["auto"] | int = "auto"
     disk_writes: Literal["auto", "unlimited"] | int = "auto"
     cache_dir: Path = Path("kvcache")  # A relative one is under the home.
+    tenant_cap: Literal["off"] | Share = "off"
     ttl: float = DAY
     density: Literal["standard", "compact"] = "standard"
     private: Literal["marked", "all"] = "marked"
     keeper: Literal["auto", "external"] = "auto"
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def tenant_share(self) -> float:
+        return self.tenant_cap.percent / 100 if isinstance(self.tenant_cap, Share) else 1
 
 
 def unquote(text: str) -> str:
@@ -57,6 +62,13 @@ def _ram(text: str) -> str | Share | int | None:
     if share := re.fullmatch(rf"{NUMBER} ?(%|percent)", text):
         return (Share(percent) if percent else 0) if (percent := float(share[1])) <= 100 else None
     return {"auto": "auto", "off": 0}.get(text, parse_size(text))  # type: ignore[return-value]
+
+
+def _tenant_cap(text: str) -> str | Share | None:
+    """0% would store nothing, which nobody means by it."""
+    if _words(text) in ("off", "none"):
+        return "off"
+    return share if isinstance(share := _ram(text), Share) else None
 
 
 def _disk_cap(text: str) -> str | int | None:
@@ -102,6 +114,7 @@ def _ttl(text: str) -> float | None:
 
 
 _RAM = "auto, off, a share up to 100% (30%) or a size (64GiB, 64GB)"
+_TENANT = "off, or a share above 0% and up to 100% (25%)"
 _WRITES = "auto, unlimited or a size a day (2TB)"
 _FOLDER = "a folder on this host (/mnt/nvme, ~/fast), not a URL"
 DEFINITIONS = {
@@ -111,6 +124,7 @@ DEFINITIONS = {
     "disk_cap": Definition("PENDRA_KV_DISK_CAP", _disk_cap, "auto, 0 or a size (250GB, 1.5TiB)"),
     "disk_writes": Definition("PENDRA_KV_DISK_WRITES", _disk_writes, _WRITES),
     "cache_dir": Definition("PENDRA_KV_CACHE_DIR", _folder, _FOLDER),
+    "tenant_cap": Definition("PENDRA_KV_TENANT_CAP", _tenant_cap, _TENANT),
     "ttl": Definition("PENDRA_KV_TTL", _ttl, "a duration above zero, with its unit (8s, 24h)"),
     "density": _choice("PENDRA_KV_DENSITY", "standard", "compact"),
     "private": _choice("PENDRA_KV_PRIVATE", "marked", "all"),

@@ -47,6 +47,12 @@ def show_size(size: int | None, *, decimal: bool = False) -> str:
     return f"{size} B"
 
 
+def show_in_tiers(ram: int, disk: int) -> str:
+    """In one kind of unit, or the same copies would seem to differ in size."""
+    sizes = {"in RAM": ram, "on disk": disk}
+    return " and ".join(f"{show_size(size)} {place}" for place, size in sizes.items() if size)
+
+
 def show_exact_size(size: int) -> str:
     """The shortest spelling that reads back as this very size."""
     spellings = [f"{size}B"]

@@ -3,7 +3,7 @@
 RAM is no such store: each transfer is staged through its slots.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
@@ -26,6 +26,16 @@ class Extent(msgspec.Struct, eq=False, gc=False):
     layout: SlotLayout
     salt: bytes
     keys: tuple[bytes, ...]
+
+
+class Holding(NamedTuple):
+    """Some copies in a tier, which were last used together."""
+
+    layout: SlotLayout
+    salt: bytes
+    size: int
+    used_at: float
+    is_kept: bool = False
 
 
 class Transfer(Protocol):
@@ -68,7 +78,7 @@ class StoreStatus(NamedTuple):
 
 
 class Store(Protocol):
-    """It owns its threads, its cap and its write budget, and tells the journal of each change."""
+    """It owns its threads, its caps and its write budget, and tells the journal of each change."""
 
     @property
     def limit(self) -> int: ...
@@ -110,8 +120,13 @@ class Store(Protocol):
     def touch(self, namespace: str, keys: Sequence[bytes]) -> None:
         """One prompt's blocks are in use, so they are the last to be evicted."""
 
-    def discard(self, namespace: str, keys: Sequence[bytes]) -> None:
-        """The caller has cause to think these corrupt."""
+    def discard(
+        self, namespace: str, keys: Sequence[bytes], cause: str, spared: Container[bytes] = ()
+    ) -> None:
+        """With the rest of their extents, but for an extent with a key that is `spared`."""
+
+    def holdings(self, kept: Mapping[str, Container[bytes]]) -> Iterator[Holding]:
+        """All that it has, in any place. Safe to go on with after a change."""
 
     def erase(self, erasure: Erasure) -> None:
         """What matches is out of sight at once, writes in flight too."""

@@ -3,10 +3,12 @@
 import itertools
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
+from ..rules.reasons import DEPARTURES, Reason
 from .journal import Journal
+from .seen import Seen
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +52,20 @@ class TierStats:
         self.disk_errors: Counter[str] = Counter()
         self.disk_written_bytes = 0
         self.journal = Journal()
+        self.seen = Seen()
+
+    def note_eviction(self, tier: str, cause: str, namespace: str, keys: Sequence[bytes]) -> None:
+        self.evictions[tier][cause] += len(keys)
+        # What RAM evicts would still hit, had the disk not skipped it.
+        spared = Reason.NOT_SAVED if tier == "ram" and DEPARTURES[cause] is Reason.EVICTED else -1
+        self.seen.left(namespace, keys, DEPARTURES[cause], spared)
+
+    def note_skip(self, tier: str, cause: str, namespace: str, keys: Sequence[bytes]) -> None:
+        self.skipped_stores[tier][cause] += len(keys)
+        if cause == "low_worth":  # The pool has held it, and RAM has no room for it.
+            self.seen.left(namespace, keys, Reason.EVICTED, spared=Reason.NOT_SAVED)
+        else:
+            self.seen.left(namespace, keys, Reason.NOT_SAVED)
 
     def note_disk_error(self, kind: str, error: OSError) -> None:
         self.disk_errors[kind] += 1

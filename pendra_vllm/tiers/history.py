@@ -1,22 +1,17 @@
-"""Remembers who used each key last, held or not, and learns from it. The keeper's loop owns it.
-
-It has a fixed size, and keeps 32 bits of a key.
-"""
+"""Remembers the latest requests, and learns which of them return. The keeper's loop owns it."""
 
 import itertools
-import mmap
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from ..rules.worth import AGES, EDGES, Kind, LifeTable, Part, age_of, prompt_kind
+from .seen import SERIALS, Seen, ids_of
 
-KEYS, USES = 2**21, 2**16
+USES = 2**16
 REFRESH_REQUESTS = 64, 512  # At first, and at most.
 AGEINGS_AT_ONCE = 2048
-_LOW = 2**32 - 1
 
 
 class Shape(NamedTuple):
@@ -46,11 +41,10 @@ class Use(msgspec.Struct, eq=False, gc=False):
 
 
 class History:
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], seen: Seen) -> None:
         self.table = LifeTable()
         self.by_tag: dict[int, list[Use]] = {}
-        self._clock = clock
-        self._keys = memoryview(mmap.mmap(-1, 8 * KEYS, mmap.MAP_PRIVATE)).cast("Q")
+        self._clock, self._seen = clock, seen
         self._uses: list[Use] = []  # A ring, by serial.
         self._serial = self._requests = self._refreshed = self._returns = 0
         self._aged = [0] * AGES  # The serial of the next use to reach each age.
@@ -59,8 +53,7 @@ class History:
         self, namespace: str, keys: Sequence[bytes], tag: int, engine: int, shape: Shape
     ) -> tuple[list[Use], Use | None]:
         """A request's parts, and the earlier request that it goes on from."""
-        mix = zlib.crc32(namespace.encode()) * (2**32 + 1)
-        ids, now = [int.from_bytes(key[:8]) ^ mix for key in keys], self._clock()
+        ids, now = ids_of(namespace, keys), self._clock()
         self._age(now)
         seen, last = self._count_returns(ids, now)
         if last and not (seen > last.shared and 2 * seen >= last.prompt_keys + last.shared):
@@ -71,15 +64,14 @@ class History:
         own = prompt_kind(turn, new_tokens, shape.reply_tokens)
         bounds = itertools.pairwise([0, min(shared, prompt_keys), prompt_keys, len(ids)])
         parts = list(zip((Kind(Part.SHARED), own, Kind(Part.REPLY)), bounds, strict=True))
-        uses, table = list[Use](), self._keys
+        uses = list[Use]()
         for kind, (start, end) in reversed(parts):  # Of equal worth, the earlier serial goes first.
             if start < end:
                 use = Use(
                     kind, now, self._serial, start, end, tag, engine, turn, shared, prompt_keys
                 )
                 uses.insert(0, self._add(use))
-                for id in ids[start:end]:
-                    table[id % KEYS] = id & ~_LOW | use.serial & _LOW
+                self._seen.used(ids[start:end], use.serial)
         if uses:
             self.by_tag[tag] = uses
         self._count_request(returns=last is not None)
@@ -93,6 +85,11 @@ class History:
             if (start := max(use.start - position, 0)) < end:
                 yield use, slice(start, end)
 
+    def use_of(self, serial: int) -> Use | None:
+        """If it is still remembered."""
+        is_known = serial >= 0 and (self._serial - 1 - serial) & SERIALS < len(self._uses)
+        return self._uses[serial % USES] if is_known else None
+
     def _add(self, use: Use) -> Use:
         if len(self._uses) < USES:
             self._uses.append(use)
@@ -105,13 +102,9 @@ class History:
 
     def _count_returns(self, ids: list[int], now: float) -> tuple[int, Use | None]:
         """How many at the start were seen before, and the last use of the deepest."""
-        table, seen, deepest, use = self._keys, 0, None, None
-        serials = [table[id % KEYS] ^ id & ~_LOW for id in reversed(ids)]  # Past _LOW if another's.
-        for serial, run in itertools.groupby(
-            serial if serial <= _LOW else -1 for serial in serials
-        ):
-            if serial >= 0 and (self._serial - 1 - serial) & _LOW < len(self._uses):
-                use = self._uses[serial % USES]
+        seen, deepest, use = 0, None, None
+        for serial, run in itertools.groupby(self._seen.serials(reversed(ids))):
+            use = self.use_of(serial) or use
             if use and use.kind:  # A key that has been overwritten goes with those after it.
                 count, deepest = sum(1 for _ in run), deepest or use
                 share = min(count / (use.end - use.start), use.waiting)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .cpu import CpuEngine, leave_model_core
+from .kernels.cpu import CpuEngine, leave_model_core
 from .plan import PoolPages
 from .runtime import Addresses, Engine, Runtime
 
@@ -97,7 +97,7 @@ class Gpu(Device):
         is_aligned = not any((x.data_ptr() | x.stride(0) | x.shape[1]) % 16 for x in pages)
         is_nvidia = pages[0].is_cuda and torch.version.cuda and hasattr(engine, "config")
         if pinned and is_small and is_aligned and is_nvidia:
-            from . import small_pages
+            from .kernels import small_pages
 
             engine.config = dataclasses.replace(engine.config, copy_fn=small_pages.copy)
         return engine  # type: ignore[no-any-return]

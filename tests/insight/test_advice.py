@@ -1,6 +1,7 @@
 """The divergence finder, `explain`, `probe` and `status --watch`, against a real server."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -39,6 +40,7 @@ def test_a_changing_stamp_is_logged_once_and_counted_each_time(server):
     assert server.metrics()[LOST] == 4000
     (line,) = [line for line in server.log().splitlines() if ALARM in line]
     assert "at token 14: a section of 11 tokens changed, so 2000 matching tokens" in line
+    assert re.search(r"Request cmpl-\S+ parted from cmpl-\S+\. Move", line)
     eventually(lambda: server.host.status().divergence_lost_tokens == 4000)
 
 

@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 from pendra_vllm.admin import control
 from pendra_vllm.ipc import protocol as p
 
-from ..support.borrower import Borrower, keys_of
+from ..support.borrower import BLOCK, Borrower, keys_of
 from ..support.host import eventually
 from ..support.server import prompt
 
@@ -105,6 +105,33 @@ def cells(page, tier):
 def apply(page, key, value):
     page.fill(f"#{key} input", value)
     page.click(f"#{key} button")
+
+
+def test_reasons_requests_the_inventory_and_the_advice(shared_host, shared_url, engine, page):
+    shared_host.home.settings_file.write_text(f"disk_cap = 64MB\nram = {64 * BLOCK}B")
+    control.reload(shared_host.home)
+    engine.store(keys_of("held", 4), salt="a tenant")
+    missed = {"new": 100, "evicted": 300}
+    tiers = dict.fromkeys(("gpu", "ram", "disk"), p.TierStatus(0, 0, 200, 1, 1))
+    report = p.Report(0, tiers, "standard", None, None, p.Footprint(), port=8123)
+    report.missed_tokens, name = missed, "<img src=x>" + "long" * 25
+    engine.connection.notify(report)
+    for number in range(300):
+        engine.use(keys_of(("turn", number % 12), 8), private=True, reused=0)
+    engine.connection.notify(p.NoteServed([p.Served(name, 1e9, 1424, {"ram": 1024}, missed)]))
+    expect(page.locator("#reasons h3").first).to_contain_text("evicted")
+    expect(page.locator("#engines")).to_contain_text("port 8123")
+    expect(page.locator("#requests tbody td").last).to_have_text("300 evicted, 100 new")
+    expect(page.locator("#requests tbody th")).to_contain_text(name)
+    expect(page.locator("#inventory tbody tr").first).to_contain_text("1 MiB")
+    expect(page.locator("#advice-ram .bar")).to_contain_text(["half", "now", "twice", "four"])
+    bars = [bar.bounding_box()["width"] for bar in page.locator("#advice-ram rect.disk").all()]
+    assert bars[0] < bars[-1]
+    page.set_viewport_size({"width": 390, "height": 800})
+    sections = "[document.documentElement, ...document.querySelectorAll('section')]"
+    assert page.evaluate(f"{sections}.every((x) => x.scrollWidth <= x.clientWidth)")
+    anyones = httpx.get(shared_url.split("#")[0] + "live", trust_env=False).text
+    assert "evicted" in anyones and "img src" not in anyones and "Tenant</th>" not in anyones
 
 
 def test_the_figures_are_live_and_names_stay_text(server, url, page):
@@ -241,7 +268,7 @@ def test_a_gpus_memory_is_broken_out_and_unified_memory_has_two_rows(host, page,
 
 
 def test_no_cell_is_off_screen_and_a_narrow_row_names_its_cells(engine, page):
-    report(engine, 12_345_678_901, [p.Diverged(1e9, 14, 11, 2000)])
+    report(engine, 12_345_678_901, [p.Diverged(1e9, 14, 11, 2000, "a", "b")])
     look_again(page)
     expect(page.locator("#divergences")).to_be_visible()
     outside = """cells => cells.filter(cell => cell.getBoundingClientRect().right
@@ -267,7 +294,7 @@ def test_an_update_keeps_focus_selection_and_scrolling(shared_host, engine, page
     top = button.bounding_box()["y"]
     page.keyboard.press("Enter")
     expect(button).to_have_attribute("aria-pressed", "true")
-    report(engine, 3, [p.Diverged(1e9, 14, 11, 2000)])  # A table appears above it.
+    report(engine, 3, [p.Diverged(1e9, 14, 11, 2000, "a", "b")])  # A table appears above it.
     shared_host.home.write_setting("ram", "2GiB")
     look_again(page)
     expect(page.locator("#divergences")).to_be_attached()

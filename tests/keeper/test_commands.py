@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from pendra_vllm.cli.doctor_folder import judge_drive
+from pendra_vllm.cli.doctor.folder import judge_drive
 from pendra_vllm.rules.units import GIB
 
 from ..support.borrower import BLOCK, Borrower, keys_of

@@ -26,7 +26,7 @@ def test_pool_then_ram_then_disk_after_a_restart(host):
     tokens = prompt("main")
     with Server(host, model("llama"), plain=True) as server:
         assert re.search(
-            r"RAM tier: up to .* Disk tier: up to 4 GB.*pendra-vllm stop", server.log()
+            r"RAM tier: up to .* Disk tier: up to 3.7 GiB.*pendra-vllm stop", server.log()
         )
         assert server.reused() == {"gpu": 0, "ram": 0, "disk": 0}
         cold, from_pool = server.complete(tokens), server.complete(tokens)
@@ -135,11 +135,15 @@ def test_damaged_files_give_the_cold_answer_and_are_saved_afresh(server, damage,
         host.restart_keeper()
     server.reset_pool()
     failures = server.metrics()["pendra_kv_load_failures_total"]
+    missed = counters(server, "pendra_kv_missed_tokens_total")["load_failed"]
     answer, tiers = server.complete_from(tokens)
     assert (answer.reused, tiers) == (0, {})
     assert answer.agrees_with(cold)
     seen_at_load = indexed or damage is overwrite_middle
     assert server.metrics()["pendra_kv_load_failures_total"] == failures + seen_at_load
+    server.check_token_sum()
+    missed += 1024 * seen_at_load
+    assert counters(server, "pendra_kv_missed_tokens_total")["load_failed"] == missed
 
     host.restart_keeper()
     server.reset_pool()

@@ -33,6 +33,7 @@ def test_slow_copies_among_64_clients_harm_no_request_and_no_saved_block(host):
         assert all(a.agrees_with(b) for a, b in zip(answers, cold * 2, strict=True))
         assert server.metrics()["vllm:num_preemptions_total"] > preempted
         assert server.reused()["ram"] > 0
+        server.check_token_sum()
 
         # Every block that was saved meanwhile, generated ones too, must lead to the same answer.
         host.restart_keeper()

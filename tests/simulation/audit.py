@@ -4,6 +4,7 @@ from collections import Counter
 
 from pendra_vllm.rules.privacy import Reach
 from pendra_vllm.tiers.disk.index import footprint
+from pendra_vllm.tiers.ram.ranking import KEPT
 
 
 def values_of(keymap):
@@ -18,6 +19,20 @@ def audit(cache, disk):
     )
     assert ram.held == sum(block.pool.block_bytes for block in indexed)
     assert ram.mapped == sum(s.size for pool in ram.pools.values() for s in pool.owners)
+
+    held_by, listed = Counter(), Counter()
+    for block in indexed:
+        held_by[block.salt] += block.pool.block_bytes
+        is_kept = block.key in ram.kept.keys.get(block.pool.layout.namespace, ())
+        assert (block.cohort.salt, block.cohort.holder == KEPT) == (block.salt, is_kept)
+    for holding in ram.holdings():
+        listed[holding.salt] += holding.size
+    assert ram.held_by == held_by == listed
+    for salt, queues in ram._ranking._by_salt.items():
+        every = ram._ranking.queues.items()
+        assert queues == {
+            name: own for name, x in every if (own := [c for c in x if c.salt == salt])
+        }
 
     closed = [*write_behind._queue, *(each.write for each in disk.writer.writing)]
     pending = [*write_behind._gathering.values(), *closed]
@@ -51,6 +66,9 @@ def audit(cache, disk):
                     assert not block.filling & ~block.missing, "a whole shard is being overwritten"
 
     for index in disk.folders.indexes:
-        assert set(index._all_runs()) == set(index._by_use) == set(index._by_read)
+        assert set(index.all_runs()) == set(index._by_use) == set(index._by_read)
+        assert index.held == index._held_by.total()
+        for salt, own in index._by_salt.items():
+            assert set(own) == {run for run in index._by_use if run.salt == salt}
         assert index.held == sum(footprint(run.size) for run in index._by_use)
         assert all(run in index._by_use for runs in index.runs.values() for run in values_of(runs))

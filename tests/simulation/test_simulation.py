@@ -22,7 +22,7 @@ def test_the_invariants_hold(seed):
         (Peer, "reach", lambda peer, of_request: peer.policy.reach),
         (leases, "GRACE_SECONDS", 0),
         (runfile, "xxh3_64_digest", lambda data: bytes(8)),
-        (ram.RamTier, "_evictable", lambda tier, cause: iter(())),
+        (ram.RamTier, "_evictable", lambda *_: iter(())),
         (disk, "is_lost", lambda error: True),
         (folder, "is_lost", lambda error: True),
         (leases.Leases, "ban", lambda leases, tags: None),

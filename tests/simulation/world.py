@@ -25,6 +25,7 @@ from pendra_vllm.keeper.service import Service
 from pendra_vllm.rules import budgets
 from pendra_vllm.rules.budgets import BufferBudget, Capacity, RamBudget
 from pendra_vllm.rules.privacy import Reach
+from pendra_vllm.rules.reasons import Reason
 from pendra_vllm.rules.units import GIB, KIB
 from pendra_vllm.tiers.context import Context, TierStats
 from pendra_vllm.tiers.disk import runfile
@@ -44,6 +45,7 @@ SETTINGS = {
     "ram": ["off", "100KiB", "400KiB", "1MiB", "auto"],
     "disk_cap": ["200KiB", "600KiB", "2MiB"],
     "disk_writes": ["unlimited"] * 4 + ["4MiB"],
+    "tenant_cap": ["off", "off", "50%", "20%"],
     "ttl": ["20s", "1h", "1h"],
 }
 ENGINE_VARIABLES = [{}] * 4 + [{"PENDRA_OWNERSHIP": "pendra"}, {"PENDRA_KV_PRIVATE": "all"}]
@@ -61,6 +63,9 @@ WEIGHTS = {
     "answer_order": 10,
     "get_status": 5,
     "get_changes": 10,
+    "keep": 12,
+    "unkeep": 6,
+    "ask_why": 10,
     "make_room": 1,
     "invalidate": 1,
     "step_the_clock": 1,
@@ -351,6 +356,28 @@ class World:
         in_ram = (key for key, tiers in told.items() if tiers & p.Tier.RAM)
         assert all(key in scheduler.peer.pool.blocks for key in in_ram)
 
+    def keep(self):
+        engine, (keys, private, tag) = self.random.choice(self.engines), self.request()
+        name, salt = str(self.random.randrange(6)), bytes([tag % 100 // 10])
+        reach, seconds = Reach.PRIVATE if private else Reach.ANY, self.random.choice((3, 3000))
+        kept = self.schedulers[engine[0]].call(p.Keep(name, keys, reach, salt, seconds))
+        if isinstance(kept, p.Kept):
+            assert not kept.saved or self.allows_disk(engine[0], private)
+            self.counts["blocks kept"] += kept.in_ram
+
+    def unkeep(self):
+        name, drops = str(self.random.randrange(6)), self.random.random() < 0.5
+        self.schedulers[self.random.choice(self.engines)[0]].call(p.Unkeep(name, Reach.ANY, drops))
+
+    def ask_why(self):
+        engine, (keys, private, tag) = self.random.choice(self.engines), self.request()
+        reach, salt = Reach.PRIVATE if private else Reach.ANY, bytes([tag % 100 // 10])
+        reads, others = self.reads_asked(), {layout.namespace: keys[:9] for layout in LAYOUTS}
+        why = self.cache.misses.why(engine[0].peer, p.WhyMissed([keys], others, reach, salt), 20)
+        assert (len(why.reasons), self.reads_asked()) == (len(keys), reads)
+        assert Reason.PRIVATE not in why.reasons or not self.allows_disk(engine[0], private)
+        self.counts.update(f"missed: {Reason(reason).label}" for reason in why.reasons)
+
     def make_room(self):
         self.engines[0][0].call(p.MakeRoom(self.random.choice((100, 4000)) * KIB))
 
@@ -499,12 +526,16 @@ class World:
         assert not cache.write_behind._finished and not self.service._deferred
         assert not any(s.leases for pool in ram.pools.values() for s in pool.owners)
         assert ram.held <= ram.limit <= max(self.spare, 0) and ram.mapped <= ram.capacity
+        assert max(ram.held_by.values(), default=0) <= ram.tenant_limit
+        kept = sum(each.size for each in ram.holdings() if each.is_kept)
+        assert kept <= ram.limit / 4
         mode = self.file.get("mode")
         assert mode != "off" or not ram.mapped
         assert mode in (None, "memory+nvme") or not self.files()
         assert not [path for path in self.files() if path.suffix != ".kv"]
         if index := self.disk.folders.index:
             assert index.in_flux == 0
+            assert max(index._held_by.values(), default=0) <= index.tenant_limit
             assert {path.name for path in self.files()} <= {
                 Path(run.name).name for run in index._by_use
             }

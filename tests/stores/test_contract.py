@@ -217,7 +217,7 @@ def test_a_copy_expires_unless_it_is_read_and_a_discarded_one_goes(start):
     rig = start()
     for name in "abc":
         write(rig, name)
-    rig.store.discard(LAYOUT.namespace, keys_of("c", 1))
+    rig.store.discard(LAYOUT.namespace, keys_of("c", 1), "damaged")
     rig.ahead += 100
     read(rig, keys_of("a", 4))
     rig.store.touch(LAYOUT.namespace, keys_of("b", 4))

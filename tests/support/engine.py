@@ -119,8 +119,9 @@ class Engine:
     def await_output(self):
         """Of the oldest step in flight."""
 
-    def add(self, tokens, private=False, max_tokens=1, **fields):
+    def add(self, tokens, private=False, max_tokens=1, params=None, **fields):
         verdict = {guard.VERDICT: "private" if private else "public"}
+        verdict |= {"kv_transfer_params": params} if params else {}
         params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=verdict)
         request = Request(str(next(_ids)), tokens, params, None, block_hasher=self.hasher, **fields)
         self.scheduler.add_request(request)

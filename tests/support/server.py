@@ -209,6 +209,19 @@ class Server:
         metrics = self.metrics()
         return {t: metrics[f"pendra_kv_reused_tokens_total:{t}"] for t in ("gpu", "ram", "disk")}
 
+    def check_token_sum(self):
+        """Each prompt token that vLLM has counted has one tier or one reason."""
+
+        def surplus():
+            ours = ("pendra_kv_reused_tokens_total:", "pendra_kv_missed_tokens_total:")
+            metrics = self.metrics()
+            counted = sum(count for name, count in metrics.items() if name.startswith(ours))
+            return counted - metrics["vllm:prompt_tokens_total"]
+
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: not surplus(), 3)
+        assert surplus() == 0
+
     def complete_from(self, tokens, **fields):
         """The answer, and the tokens that each tier gave to it."""
         before, answer, after = self.reused(), self.complete(tokens, **fields), self.reused()

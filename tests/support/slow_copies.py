@@ -4,7 +4,7 @@ import os
 import random
 import time
 
-from pendra_vllm.transfer.cpu import CpuBatch
+from pendra_vllm.transfer.kernels.cpu import CpuBatch
 
 from .models import ROOT
 

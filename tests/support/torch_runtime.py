@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pendra_vllm.transfer.cpu import CpuRuntime
 from pendra_vllm.transfer.device import Device, Gpu
+from pendra_vllm.transfer.kernels.cpu import CpuRuntime
 
 _MEMCPY_DEFAULT = 4
 _MEMORY_TYPE_HOST = 1

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pendra_vllm.transfer import cpu
+from pendra_vllm.transfer.kernels import cpu
 
 SPACE = 1 << 18
 SOURCE = np.random.default_rng(1).integers(1, 256, SPACE, np.uint8)  # No zeros: the target's fill.

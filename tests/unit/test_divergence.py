@@ -37,7 +37,7 @@ def test_a_short_change_is_found_to_the_token_however_it_shifts_the_rest(head, o
     engine, (one, two) = Engine(), (two, one) if swap else (one, two)
     assert engine.ask(text("head", head) + text("one", one) + text("tail", 2000)) is None
     found = engine.ask(text("head", head) + text("two", two) + text("tail", 2000))
-    assert found == (head, two, 2000)
+    assert found[:3] == (head, two, 2000)
 
 
 @pytest.mark.parametrize("period", [1, 5, 64, 150])
@@ -54,7 +54,7 @@ def test_all_that_follows_several_changing_fields_is_counted(gap):
     for stamp in (9, 11):
         fields = (text((stamp, n), stamp + 5 * n) + text(n, gap) for n in range(5))
         found = engine.ask(text("head", 14) + [token for field in fields for token in field])
-    assert found == (14, 11, 5 * gap)
+    assert found[:3] == (14, 11, 5 * gap)
 
 
 @pytest.mark.parametrize("opening", [300, 1000])
@@ -62,7 +62,7 @@ def test_tenants_that_take_turns_are_each_compared_with_their_own(opening):
     engine = Engine()
     for turn in range(8):
         found = engine.ask(text(turn % 2, opening) + text(("stamp", turn), 9) + text("body", 2000))
-        assert found == ((opening, 9, 2000) if turn > 1 else None)
+        assert found == ((opening, 9, 2000, "") if turn > 1 else None)
 
 
 def test_a_stamped_system_prompt_loses_each_chats_own_history_too():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pendra_vllm.cli.explain.prompts import MAX_FILE_BYTES, read_body
+from pendra_vllm.cli.explain.prompts import MAX_FILE_BYTES, read_all, read_body
 from pendra_vllm.cli.output import InputError
 from pendra_vllm.cli.remote import root_url
 
@@ -108,3 +108,54 @@ def test_addresses_as_people_paste_them(typed):
 def test_what_is_no_address_is_named(typed):
     with pytest.raises(InputError, match="--url"):
         root_url(typed)
+
+
+OTHER = {"messages": [USER]}
+
+
+def read_many(tmp_path, content, name="a.jsonl"):
+    (tmp_path / name).write_bytes(content)
+    return read_all(tmp_path / name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{json.dumps(CHAT)}\r\n\r\n{json.dumps({'custom_id': '1', 'body': OTHER})}\r\n",
+        json.dumps([CHAT, OTHER], indent=2, ensure_ascii=False),
+        json.dumps([CHAT["messages"], OTHER["messages"]]),
+        f"{json.dumps(CHAT, indent=2)}\n\ufeff{json.dumps(OTHER, indent=2)}",
+    ],
+)
+def test_each_way_to_save_several_requests_gives_the_same(tmp_path, text, encoding):
+    assert [each.body for each in read_many(tmp_path, text.encode(encoding))] == [CHAT, OTHER]
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        ('["a", "b"]', ["a", "b"]),
+        ('{"prompt": [[1, 2], [3]]}', [[1, 2], [3]]),
+        ("[1, 2]", [[1, 2]]),
+        ('"Quoted," she said.\n', ['"Quoted," she said.']),
+        ("1 2 3", ["1 2 3"]),
+    ],
+)
+def test_prompts_saved_alone_or_as_text(tmp_path, text, prompts):
+    assert [each.body["prompt"] for each in read_many(tmp_path, text.encode(), "a.txt")] == prompts
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"prompt": "a"}\n{"prompt": "b"', "isn't JSON requests: .* line 2"),
+        ('{"prompt": "a"}\n\n{"text": "b"}', "line 3 has no `messages`"),
+        ("", "holds no UTF-8 text"),
+        ("[]", "has no `messages`"),
+        ("[" * 100_000, "isn't JSON requests"),
+    ],
+)
+def test_a_bad_request_among_many_is_named(tmp_path, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read_many(tmp_path, text.encode())

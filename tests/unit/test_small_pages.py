@@ -6,7 +6,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from pendra_vllm.transfer import small_pages
+from pendra_vllm.transfer.kernels import small_pages
 
 
 def test_the_kernel_compiles_for_an_h100_and_moves_16_bytes_at_a_time():

@@ -1,38 +1,102 @@
-"""Reads a saved request or text file, as a completions or a chat request."""
+"""Reads saved requests or a text file, as completions or chat requests."""
 
 import io
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ...rules.markers import scan
 from ...rules.units import MIB
 from ..output import InputError
 from .messages import Body, from_messages, is_messages_request
 
-MAX_FILE_BYTES = 16 * MIB
+MAX_FILE_BYTES, MAX_MANY_BYTES = 16 * MIB, 256 * MIB
+_DECODER, _NOT_SPACE = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")  # `cat` leaves marks inside.
 _OPENS_AS_AN_OBJECT = re.compile(rb"""(\xef\xbb\xbf)?[\s\[]*\{\s*["']""")
 
 
-def read_body(path: Path) -> Body:
+class Saved(NamedTuple):
+    """One of a file's prompts."""
+
+    body: Body
+    place: str
+    is_private: bool = False
+    is_text: bool = False
+
+
+def _read(path: Path, most_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
+            raw = file.read(most_bytes + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from error
-    if len(raw) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over {MAX_FILE_BYTES // MIB} MiB.")
+    if len(raw) > most_bytes:
+        raise InputError(f"{path} is over {most_bytes // MIB} MiB.")
+    return raw
+
+
+def _looks_like_json(raw: bytes, path: Path) -> bool:
+    return path.suffix.lower() in (".json", ".jsonl") or bool(_OPENS_AS_AN_OBJECT.match(raw))
+
+
+def _as_body(parsed: Any, place: Path | str) -> Body:
+    try:
+        return _as_request(_unwrapped(parsed), place)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise InputError(f"{place}: each message needs a role and content.") from error
+
+
+def read_body(path: Path) -> Body:
+    raw = _read(path, MAX_FILE_BYTES)
     try:
         parsed = json.loads(raw)
     except (ValueError, RecursionError) as error:
-        if path.suffix.lower() in (".json", ".jsonl") or _OPENS_AS_AN_OBJECT.match(raw):
+        if _looks_like_json(raw, path):
             raise InputError(f"{path} isn't one JSON request: {error}.") from error
         return {"prompt": _as_text(raw, path)}
+    return _as_body(parsed, path)
+
+
+def _values(raw: bytes) -> Iterator[tuple[Any, int, str]]:
+    """JSON values one after another, each with its line and its text."""
+    text, end, line, last = raw.decode(json.detect_encoding(raw)), 0, 1, 0
+    while start := _NOT_SPACE.search(text, end):
+        value, end = _DECODER.raw_decode(text, start.start())
+        line, last = line + text.count("\n", last, start.start()), start.start()
+        yield value, line, text[last:end]
+
+
+def _requests_in(value: Any) -> list[Any]:
+    """A list is one prompt if it holds messages or tokens. A request may hold several."""
+    if isinstance(value, dict) and isinstance(value.get("prompt"), list):
+        return [value | {"prompt": prompt} for prompt in _requests_in(value["prompt"])]
+    first = value[0] if isinstance(value, list) and value else 0
+    is_one = isinstance(first, int) or (isinstance(first, dict) and "role" in first)
+    return [value] if is_one else [each for item in value for each in _requests_in(item)]
+
+
+def read_all(path: Path) -> list[Saved]:
+    """As `read_body`, but it also takes a request on each line, or a list of them."""
+    raw = _read(path, MAX_MANY_BYTES)
     try:
-        return _as_request(_unwrapped(parsed), path)
-    except (AttributeError, LookupError, TypeError) as error:
-        raise InputError(f"{path}: each message needs a role and content.") from error
+        values = [(_requests_in(value), line, text) for value, line, text in _values(raw)]
+    except (ValueError, RecursionError) as error:
+        if _looks_like_json(raw, path):
+            raise InputError(f"{path} isn't JSON requests: {error}.") from error
+        values = []
+    if len(values) > 1 and not _looks_like_json(raw, path):  # Numbers or quotes, in a text.
+        values = []
+    found = []
+    for requests, line, text in values:
+        # In the text as saved, since a marker may stand in a part that isn't sent.
+        is_private = any(scan(text.encode(errors="surrogatepass")))
+        for number, request in enumerate(requests, 1):
+            place = f"{path}, line {line}" if len(values) > 1 else str(path)
+            place += f", prompt {number}" * (len(requests) > 1)
+            found.append(Saved(_as_body(request, place), place, is_private))
+    return found or [Saved({"prompt": _as_text(raw, path)}, str(path), is_text=True)]
 
 
 def _as_text(raw: bytes, path: Path) -> str:
@@ -57,7 +121,7 @@ def _unwrapped(parsed: Any) -> Body:
     return {name: value for name, value in body.items() if value is not None}
 
 
-def _as_request(body: Body, path: Path) -> Body:
+def _as_request(body: Body, path: Path | str) -> Body:
     prompt = body.pop("prompt", None)
     if is_messages_request(body):
         return from_messages(body)

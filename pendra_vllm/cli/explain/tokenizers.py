@@ -18,8 +18,8 @@ _TEMPLATE_OPTIONS = (
     "tools documents chat_template chat_template_kwargs reasoning_effort response_format "
     "add_generation_prompt continue_final_message"
 ).split()
-_RENDERING = ["prompt", "messages", "add_special_tokens", *_TEMPLATE_OPTIONS]
-_MESSAGES = "system messages tools tool_choice thinking output_config chat_template_kwargs".split()
+RENDERING = ["prompt", "messages", "add_special_tokens", *_TEMPLATE_OPTIONS]
+MESSAGES = "system messages tools tool_choice thinking output_config chat_template_kwargs".split()
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _LATE_SYSTEM = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
 
@@ -86,12 +86,12 @@ class ServersTokenizer(Tokenizer):
         return super().render(body)
 
     def _ask(self, path: str, saved: Body, answer: str) -> Any:
-        request = {name: saved[name] for name in _MESSAGES if name in saved}
+        request = {name: saved[name] for name in MESSAGES if name in saved}
         request |= {"model": next(iter(self.models), ""), "max_tokens": 1, "mm_payload": "none"}
         return self._remote.field(path, request, answer)
 
     def _render(self, body: Body) -> list[int]:
-        request = {name: body[name] for name in _RENDERING if body.get(name) is not None}
+        request = {name: body[name] for name in RENDERING if body.get(name) is not None}
         return list(self._remote.field("/tokenize", request, "tokens"))
 
     def text(self, tokens: list[int]) -> str:

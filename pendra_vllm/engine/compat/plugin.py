@@ -62,6 +62,7 @@ def _add_flag() -> None:
     def read_flag(original: Any, cls: Any, args: argparse.Namespace) -> Any:
         if getattr(args, "kv_connector", None) == "pendra":
             _apply_flag(args)  # Again: a later --kv-transfer-config has replaced ours.
+        arguments.note_port(args)
         return original(cls, args)
 
 

@@ -13,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import Of
 from vllm.v1.core.block_pool import BlockPool
 
 from ..identity.namespace import WorkerReport
+from ..telemetry.stats import LoggedStats
 from .scheduler.side import SchedulerSide
 from .worker.side import WorkerSide
 
@@ -20,6 +21,10 @@ from .worker.side import WorkerSide
 class Connector(OffloadingConnector):
     side: SchedulerSide  # Only in the scheduler.
     worker: WorkerSide  # Only in a worker.
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> LoggedStats:
+        return LoggedStats(data or {})
 
     def shutdown(self) -> None:
         (self.connector_scheduler or self.worker).shutdown()

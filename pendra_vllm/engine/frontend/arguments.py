@@ -18,10 +18,11 @@ logger = init_logger("vllm.pendra")
 
 DENSITY = "pendra_density"  # Carries the choice made here to the engine core.
 SPLITS = "pendra_splits"  # Likewise, that a sibling carries requests between engines.
+PORT = "pendra_port"  # And the port of its server, to show.
 SAVE_SPLIT = "save_split_requests"
 _STAYS_OUT = "Pendra has nothing to offload, and stays out of the way: %s."
 _OURS = {"spec_name": "PendraSpec", "offload_prompt_only": False}
-_ALLOWED = {*_OURS, "access_mode", DENSITY, SPLITS, SAVE_SPLIT}
+_ALLOWED = {*_OURS, "access_mode", DENSITY, SPLITS, PORT, SAVE_SPLIT}
 
 
 def is_supported() -> bool:
@@ -51,6 +52,13 @@ def complete_transfer_config(fields: dict[str, Any]) -> None:
             "kv_connector_extra_config. `pendra-vllm config` lists its settings."
         )
     fields["kv_load_failure_policy"] = "recompute"
+
+
+def note_port(args: Any) -> None:
+    """`args` are a command line's. Only `vllm serve` has a port, and not on a Unix socket."""
+    port, transfer = (given := vars(args)).get("port"), given.get("kv_transfer_config")
+    if port and asked_for(transfer) and not (given.get("uds") or given.get("headless")):
+        own_fields(transfer).setdefault("kv_connector_extra_config", {})[PORT] = port
 
 
 def _nothing_to_offload(model: "ModelConfig") -> str | None:

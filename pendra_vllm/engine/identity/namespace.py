@@ -55,6 +55,7 @@ class Identity:
     assignments: dict[int, RankAssignment]  # By rank.
     spans_hosts: bool
     unsavable: str | None  # Why no copy may go to disk.
+    inputs: dict[str, Any]
 
 
 def is_unified() -> bool:
@@ -168,4 +169,4 @@ def identify(
             twin = assignments[rank // stage * stage + rank % tp]
             assignments[rank] = replace(twin, relays=False)
     own = next((shard for shard in shards if shard.keeper == keeper_name(home)), shards[0])
-    return Identity(assignments[own.rank].layout, assignments, spans_hosts, unsavable)
+    return Identity(assignments[own.rank].layout, assignments, spans_hosts, unsavable, inputs)

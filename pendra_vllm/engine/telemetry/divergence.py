@@ -9,8 +9,9 @@ import numpy as np
 from vllm.logger import init_logger
 from vllm.v1.request import Request
 
-from ...ipc.protocol import Diverged
+from ...ipc.protocol import Diverged, short_id
 from ...rules.divergence import MAX_TOKENS, MIN_LOST, WINDOW, Finder
+from ...rules.units import printable
 
 logger = init_logger("vllm.pendra")
 
@@ -60,19 +61,22 @@ class Divergences:
         places = [(m.mm_position, self._keyed(m.identifier)[:8]) for m in request.mm_features]
         media = [(place.offset, place.length, int.from_bytes(name)) for place, name in places]
         prints = fingerprints_of(tokens, self._keyed(request.cache_salt, adapter), media)
-        if (found := self._finder.observe(prints, reused, self._block_tokens)) is None:
+        id = short_id(request.request_id)
+        if (found := self._finder.observe(prints, reused, self._block_tokens, id)) is None:
             return 0
         self.lost_tokens += found.lost
-        self.recent = [*self.recent, Diverged(time.time(), *found)][-RECENT:]
+        self.recent = [*self.recent, Diverged(time.time(), *found, id)][-RECENT:]
         if time.monotonic() - self._logged_at < LOG_SECONDS:
             self._unlogged += 1
             return found.lost
         logger.warning(
             "prefix cache: reuse lost to an early divergence at token %d: a section of %d tokens "
-            "changed, so %d matching tokens after it were computed again%s. Move what changes to "
-            "the prompt's end; `pendra-vllm explain` shows the place.",
-            *found,
+            "changed, so %d matching tokens after it were computed again%s. Request %s parted "
+            "from %s. Move what changes to the prompt's end; `pendra-vllm explain` shows where.",
+            *found[:3],
             f" (and {self._unlogged} more such prompts since the last line)" * bool(self._unlogged),
+            printable(id),
+            printable(found.earlier),
         )
         self._logged_at, self._unlogged = time.monotonic(), 0
         return found.lost

@@ -16,12 +16,14 @@ from vllm.v1.kv_offload.base import OffloadingMetricMetadata
 from ...ipc import protocol as p
 from ...ipc.connection import open_connection
 from ...ipc.home import Home
+from ...rules.reasons import MEANINGS
 
 POLL_SECONDS = 0.25
 _TIER, _CAUSE = ("tier",), ("tier", "cause")
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
 DEFINITIONS: dict[str, OffloadingMetricMetadata] = {
     "pendra_kv_reused_tokens": Counter("Prompt tokens not computed, by where from.", _TIER),
+    "pendra_kv_missed_tokens": Counter("Prompt tokens not reused, by why.", ("reason",)),
     "pendra_kv_lookups": Counter("Requests that asked the tier.", _TIER),
     "pendra_kv_hits": Counter("Requests that found something in the tier.", _TIER),
     "pendra_kv_load_failures": Counter("Loads that fell back to computing."),
@@ -43,6 +45,7 @@ Series = tuple[str, tuple[str, ...]]
 _FROM_ZERO: dict[str, list[tuple[str, ...]]] = {  # With the labels of each series.
     **{name: [("gpu",), ("ram",), ("disk",)] for name in ("reused_tokens", "lookups", "hits")},
     **{name: [()] for name in ("load_failures", "loads_declined", "divergence_lost_tokens")},
+    "missed_tokens": [(reason,) for reason in MEANINGS],
     "disk_written_bytes": [()],
     "disk_errors": [("damaged",), ("read",), ("write",)],
     "evictions": [("ram", "full"), ("disk", "full")],

@@ -6,6 +6,7 @@ The session's thread reads them, and sets the pool's sizes.
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import OffloadingConnectorStats
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
@@ -13,6 +14,7 @@ from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.request import Request
 
 from ...ipc.protocol import Found, TierStatus
+from ...rules.reasons import MEANINGS
 
 TIERS = ("gpu", "ram", "disk")
 
@@ -27,6 +29,7 @@ class RequestStats:
     pool_hit_tokens: int = 0
     load_began: float = 0.0
     loaded: Counter[str] = field(default_factory=Counter)
+    failed_until: int = 0  # The tokens that its failed loads would have brought it to.
     declined: bool = False
     counted_by_vllm: bool = False
     reused_tokens: int | None = None  # Known once it first runs.
@@ -37,10 +40,22 @@ def _sources(state: RequestStats) -> dict[CacheHitSource, int]:
     return {source: state.loaded[tier] for source, tier in tiers.items() if state.loaded[tier]}
 
 
+class LoggedStats(OffloadingConnectorStats):
+    def reduce(self) -> dict[str, Any]:
+        """For vLLM's periodic log line: where the prompts' tokens came from, and nothing raw."""
+        counts, line = super().reduce(), {}
+        for kind, labels in (("reused", TIERS), ("missed", MEANINGS)):
+            named = ((x, counts.get(f"pendra_kv_{kind}_tokens:{(x,)}")) for x in labels)
+            if parts := [f"{count} {label}" for label, count in named if count]:
+                line[f"Pendra tokens {kind}"] = " + ".join(parts)
+        return line
+
+
 class EngineStats:
-    def __init__(self, block_tokens: int) -> None:
+    def __init__(self, block_tokens: int, pool_is_on: bool) -> None:
         self.tiers = {tier: TierStatus(reused_tokens=0, lookups=0, hits=0) for tier in TIERS}
-        self._block_tokens = block_tokens
+        self.missed_tokens = dict.fromkeys(MEANINGS, 0)
+        self._block_tokens, self._pool_is_on = block_tokens, pool_is_on
         self._corrections: Counter[CacheHitSource] = Counter()
         self._unpriced: Counter[str] = Counter()  # Tokens reused, until their time is counted.
         self._load_seconds = dict.fromkeys(TIERS, 0.0)
@@ -102,13 +117,14 @@ class EngineStats:
             self._load_seconds[tier] += seconds
             self._pending().observe_histogram("pendra_kv_load_seconds", seconds, (tier,))
         else:
+            until = state.pool_hit_tokens + state.loaded.total()
+            state.failed_until = max(state.failed_until, until)
             state.loaded.clear()
             self._pending().increase_counter("pendra_kv_load_failures")
 
-    def started(self, state: RequestStats, reused_tokens: int, pool_is_on: bool) -> None:
-        """Counts a request once, when it first runs: only then is it known what held."""
-        request, found = state.request, state.found
-        state.reused_tokens = reused_tokens
+    def by_tier(self, state: RequestStats) -> dict[str, int]:
+        """The tokens that it has reused. Call as it first runs: only then is it known what held."""
+        reused_tokens = state.reused_tokens or 0
         if state.split and not state.loaded:  # The rest came from its prefill's engine.
             reused_tokens = min(reused_tokens, state.pool_hit_tokens)
         tokens = {
@@ -116,9 +132,18 @@ class EngineStats:
         }
         tokens["ram"] = min(state.loaded["ram"], reused_tokens - tokens["gpu"])
         tokens["disk"] = reused_tokens - tokens["gpu"] - tokens["ram"]
+        return tokens
+
+    def missed(self, tokens: dict[str, int]) -> None:
+        for reason, count in tokens.items():
+            self.missed_tokens[reason] += count
+            self._pending().increase_counter("pendra_kv_missed_tokens", count, (reason,))
+
+    def reused(self, state: RequestStats, tokens: dict[str, int]) -> None:
+        request, found = state.request, state.found
         asks = request.prefix_cache_hit_limit is None
         usable = {
-            "gpu": pool_is_on and request.prefix_cache_hit_limit != 0,
+            "gpu": self._pool_is_on and request.prefix_cache_hit_limit != 0,
             "ram": asks and found is not None and found.ram_usable,
             "disk": asks and found is not None and found.disk_usable,
         }

@@ -1,5 +1,6 @@
 """Decides which spills RAM takes, and ranks what has been stored. The keeper's loop owns it."""
 
+import functools
 import math
 from collections import OrderedDict
 from collections.abc import Container
@@ -31,11 +32,13 @@ class Admission:
     def admit(self, peer: Peer, pool: NamespacePool, spans: list[Span]) -> list[bool]:
         if not any(span.cause for span in spans):
             return [True] * len(spans)
-        admitted, price = [], None
+        admitted, slots = [], sum(len(span.keys) for span in spans) // 2 + 1
+        price_of = functools.cache(functools.partial(self._ram.price, pool, slots))
         for span in spans:
             name = span.tag, span.cause, span.keys[0]
             if span.cause is not Cause.IN_USE and name not in self._decided:
-                price = price or self._ram.price(pool, sum(len(x.keys) for x in spans) // 2 + 1)
+                is_capped = self._ram.is_past_share(span.salt, slots * pool.block_bytes)
+                price = price_of(span.salt if is_capped else None)
                 self._decided[name] = self._is_wanted(peer, pool, span, price)
             admitted.append(self._decided.get(name, True))
         while len(self._decided) > REMEMBERED_SPANS:
@@ -46,6 +49,8 @@ class Admission:
         uses = [use for use, _ in self._history.parts(span.tag, span.position, len(span.keys))]
         if not uses or self._clock() - uses[0].used_at >= self.ttl:
             return False
+        if span.keys[0] in self._ram.kept.keys.get(pool.layout.namespace, ()):
+            return True
         if peer.reach(span.reach) is Reach.ANY and self._store.limit:
             is_saved = all(self._store.contains(pool.layout.namespace, span.keys))
             if span.cause is not Cause.SPILL and is_saved:
@@ -56,7 +61,7 @@ class Admission:
             return False
         if max(self._ram.worth(use, span.position) for use in uses).beats(price):
             return True
-        self._stats.skipped_stores["ram"]["low_worth"] += len(span.keys)
+        self._stats.note_skip("ram", "low_worth", pool.layout.namespace, span.keys)
         return False
 
     def stored(
@@ -95,9 +100,8 @@ class Admission:
         for use, part in self._history.parts(span.tag, span.position, len(blocks)):
             own, position = blocks[part], span.position + part.start
             # Any other has been used since, and is ranked by that.
-            due = [
-                x for x in own if x.cohort and (x in filled or (x.cohort.holder and not is_write))
-            ]
+            ranked = ((x, x.cohort.holder > 0) for x in own if x.cohort)
+            due = [x for x, is_pooled in ranked if x in filled or (is_pooled and not is_write)]
             self._ram.rank(due, use, use.holder * is_write, position)
             if use.is_bound_for_store or is_write:
                 chance = self._history.table.chance(use.kind or UNKNOWN)

@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterator
 
 from ...ipc.protocol import MAX_KEYS, Found, Lookup, RequestEnded, RequestStarted, Tier
 from ...rules.privacy import Reach
+from ...rules.reasons import Reason
 from ...rules.worth import UNKNOWN
 from ...tiers.base import Erasure, Store
 from ...tiers.context import Context
 from ...tiers.history import Shape, Use
 from ...tiers.ram.pool import CachedBlock, NamespacePool
 from ...tiers.ram.tier import RamTier
+from ..insight.misses import Misses
 from ..insight.shadows import Shadows
 from .admission import Admission
+from .keeps import Keeps
 from .leases import Leases
 from .peer import Peer
 from .read_ahead import ReadAhead
@@ -37,6 +40,8 @@ class Cache:
             ram, store, self.admission, reads := Reads(ram, store), context
         )
         self.read_ahead = ReadAhead(ram, store, reads, self.leases, self.peers, self.clock)
+        self.keeps = Keeps(ram, store, self.write_behind, context)
+        self.misses = Misses(ram, store, context)
         self.shadows = Shadows(ram, store, self.peers, context)
 
     @property
@@ -45,7 +50,7 @@ class Cache:
 
     @property
     def has_work(self) -> bool:
-        return self.ram.has_work or self.store.has_work
+        return self.ram.has_work or self.store.has_work or bool(self.keeps.chores)
 
     def until(self, check: Callable[[], object], seconds: float) -> Iterator[None]:
         """For a deferred reply: yields until that holds, or the time is up."""
@@ -63,6 +68,7 @@ class Cache:
 
     def advance(self, is_stopping: bool = False) -> None:
         """Call after anything that may have freed a slot or finished a job."""
+        self.keeps.advance()
         self.leases.advance()
         self.write_behind.advance(is_stopping or self.leases.short_of_room)
         self.leases.advance()  # The write-behind may have let slots go.
@@ -97,7 +103,7 @@ class Cache:
         )
         present, asked = list(filter(None, blocks)), may_use_store and self.store.limit > 0
         found = Found(tiers, uses_ram, asked, reach, self.store.read_rate)
-        found.ram_blocks = self.ram.limit // pool.block_bytes * uses_ram
+        found.ram_blocks = self.ram.tenant_limit // pool.block_bytes * uses_ram
         found.room = self._room(peer, pool)
         if saved in tiers:
             found.read_ahead = sum(block.is_ahead and not block.missing for block in present)
@@ -161,10 +167,11 @@ class Cache:
         widened: set[CachedBlock],
     ) -> list[int]:
         """Offers what is worth a write. Returns the places of those that RAM lacks."""
-        write_behind = self.write_behind
-        saved = self.store.contains(pool.layout.namespace, request.keys)
+        write_behind, keys, namespace = self.write_behind, request.keys, pool.layout.namespace
+        saved, kept = self.store.contains(namespace, keys), self.keeps.saved.keys.get(namespace, ())
         # What it computed has been offered already, if any of that was skipped.
         end = request.reused if write_behind.has_skipped(request.tag) else len(blocks)
+        self.stats.seen.left(namespace, keys[end:], Reason.NOT_SAVED)
 
         def is_due(place: int) -> bool:
             block, is_work = blocks[place], request.worked or place >= request.reused
@@ -176,10 +183,9 @@ class Cache:
         for use in uses if self.store.limit else ():
             due = [at for at in range(use.start, min(use.end, end)) if not saved[at] and is_due(at)]
             kind = use.kind or UNKNOWN
-            if due and not pool.spans_hosts:
-                lacks_head = not write_behind.ration.allows(
-                    kind, len(due), pool.block_bytes, lacks_head
-                )
+            if due and not pool.spans_hosts and keys[due[0]] not in kept:
+                own = [keys[place] for place in due]
+                lacks_head = not write_behind.ration.allows(kind, pool.layout, own, lacks_head)
             if lacks_head:
                 continue
             use.is_bound_for_store = bool(due)

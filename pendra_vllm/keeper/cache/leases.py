@@ -4,6 +4,7 @@ A lease that must wait is looked at again when what it waits for happens, and at
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -137,8 +138,8 @@ class Leases:
             self._end(lease)
             return
         unfilled = {lease.filling.get(place) for place in (lost if filled else lease.filling)}
-        if (count := len(unfilled - {None})) and lease.shard == 0:
-            self._stats.skipped_stores["ram"]["late"] += count
+        if (keys := [block.key for block in unfilled if block]) and lease.shard == 0:
+            self._stats.note_skip("ram", "late", lease.pool.layout.namespace, keys)
         if filled and lease.is_reserve:
             self._commit(lease, unfilled)
         self._end(lease)
@@ -185,7 +186,8 @@ class Leases:
 
     def _count_skipped(self, lease: Lease, cause: str) -> None:
         if lease.is_reserve and lease.shard == 0:
-            self._stats.skipped_stores["ram"][cause] += sum(len(s.keys) for s in lease.spans)
+            keys = [key for span in lease.spans for key in span.keys]
+            self._stats.note_skip("ram", cause, lease.pool.layout.namespace, keys)
 
     def _stop_waiting(self, lease: Lease) -> None:
         lease.is_waiting = False
@@ -279,11 +281,17 @@ class Leases:
             lease.blocks = present
         elif may_make_room:
             self._ram.lease(present)
-            if self._ram.make_room(pool, absent):
+            salts = list(salts)
+            if self._make_shares(pool, salts) and self._ram.make_room(pool, absent):
                 self._ram.add(pool, salts)
                 lease.blocks = pool.held(keys)
                 self._ram.lease(lease.blocks)
             self._ram.release(present)
+
+    def _make_shares(self, pool: NamespacePool, salts: list[Salts]) -> bool:
+        prompts = salts if self._ram.caps_tenants else ()
+        counts = Counter(s for own in prompts for key, s in own.items() if key not in pool.blocks)
+        return all(self._ram.make_share(s, n * pool.block_bytes) for s, n in counts.items())
 
     def _has_memory(self, lease: Lease) -> bool:
         """Workers get a segment only once the keeper has faulted it in, and so paid for it."""
@@ -320,8 +328,8 @@ class Leases:
         self._grant(lease, grant)
 
     def _keys_that_fit(self, lease: Lease) -> list[list[bytes]]:
-        """Past the tier's size, a prompt's tail would push out its own head."""
-        fits = self._ram.limit // lease.pool.block_bytes
+        """Past what its tenant may hold, a prompt's tail would push out its own head."""
+        fits = self._ram.tenant_limit // lease.pool.block_bytes
         kept, admitted = [], self._admission.admit(lease.peer, lease.pool, lease.spans)
         for span, is_admitted in zip(lease.spans, admitted, strict=True):
             is_saved = span.cause in (Cause.IN_USE, Cause.WRITE) and lease.may_use_store(span)

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ...ipc.protocol import Clear, Cleared, Erase, Hello, Message, Report
+from ...ipc.protocol import Clear, Cleared, Erase, Hello, Message, ProtocolError, Report
 from ...rules.privacy import Policy, Reach
 from ...tiers.ram.pool import NamespacePool
 
@@ -43,6 +43,12 @@ class Peer:
     @property
     def name(self) -> str:
         return f"the engine with pid {self.hello and self.hello.pid}"
+
+    @property
+    def attached_pool(self) -> NamespacePool:
+        if self.pool is None:
+            raise ProtocolError("this needs an Attach first")
+        return self.pool
 
     def reach(self, of_request: Reach) -> Reach:
         """The settings may have become stricter since the request began."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from ...rules.keys import SlotLayout
 from ...rules.worth import Kind, LifeTable
 from ...tiers.base import Store
 from ...tiers.context import Context
@@ -34,12 +35,12 @@ class Ration:
         if (now := self._clock()) - self._fell_at >= FALL_SECONDS:
             self._fell_to, self._fell_at = max(self._drive_share * FALL, LEAST_SHARE), now
 
-    def allows(self, kind: Kind, blocks: int, block_bytes: int, lacks_head: bool) -> bool:
+    def allows(self, kind: Kind, layout: SlotLayout, keys: list[bytes], lacks_head: bool) -> bool:
         """If these are among that share of the recent offers which is likeliest to return."""
         self._offers += 1
         if not self._offers % FADE_OFFERS:
             self._offered = Counter({kind: size // 2 for kind, size in self._offered.items()})
-        self._offered[kind] += blocks * block_bytes
+        self._offered[kind] += len(keys) * layout.block_bytes
         budget, drive = self._store.write_share, self._drive_share
         if (share := min(budget, drive)) >= 1:
             return True
@@ -50,7 +51,6 @@ class Ration:
         is_sure = own >= SURE_CHANCE and share >= SURE_DOWN_TO_SHARE
         if not lacks_head and (is_sure or left > equal * (self._offers * _GOLDEN % 1)):
             return True
-        self._stats.skipped_stores["disk"]["backlog" if drive < budget else "write_budget"] += (
-            blocks
-        )
+        cause = "backlog" if drive < budget else "write_budget"
+        self._stats.note_skip("disk", cause, layout.namespace, keys)
         return False

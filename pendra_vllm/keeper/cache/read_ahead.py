@@ -136,6 +136,8 @@ class ReadAhead:
         size = len(extents) * pool.block_bytes
         if not size:
             return True
+        if ram.is_past_share(next(iter(extents.values())).salt, size):
+            return used_at is not None  # After a restart, other tenants' pieces follow.
         if used_at is None:
             fits = (
                 size <= RAM_SHARE * ram.limit and ram.price(pool, len(extents)).density < math.inf

@@ -73,7 +73,7 @@ class WriteBehind:
         """The only way to the store. It takes whole blocks of reach `ANY` that aren't there yet."""
         if not offers or not (limit := self._store.limit):
             return
-        size = min(RUN_BYTES, limit // 8, self._ram.capacity // 2)
+        size = int(min(RUN_BYTES, min(limit / 8, self._ram.capacity / 2) * self._ram.tenant_share))
         most = min(size // pool.block_bytes, RUN_BLOCKS)
         found = self._store.contains(pool.layout.namespace, [offer[0].key for offer in offers])
         for (block, tag, position, chance), saved in zip(offers, found, strict=True):
@@ -125,7 +125,7 @@ class WriteBehind:
             if not hurry and now - oldest.opened_at < GATHER_SECONDS:
                 break
             self._close([oldest.tag])
-        bound = max(min(self._ram.limit // 2, MAX_BACKLOG), self._ram.buffer)
+        bound = max(min(self._ram.tenant_limit // 2, MAX_BACKLOG), self._ram.buffer)
         while self._queue and (self._backlog > bound or len(self._queue) > MAX_PENDING_RUNS):
             self._skip(self._queue.pop(), "backlog")
         while self._queue:
@@ -147,7 +147,8 @@ class WriteBehind:
     def count_skipped(self, run: PendingRun, cause: str, keep: int = 0) -> None:
         if cause == "backlog":
             self.ration.fell_behind()
-        self._stats.skipped_stores["disk"][cause] += len(run.blocks) - keep
+        keys = [block.key for block in run.blocks[keep:]]
+        self._stats.note_skip("disk", cause, run.pool.layout.namespace, keys)
         broken = run.position + keep, cause
         self._broken[run.tag] = min(self._broken.get(run.tag, broken), broken)
         if len(self._broken) > MAX_PENDING_RUNS:

@@ -8,7 +8,7 @@ import re
 import secrets
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -57,6 +57,29 @@ def make_private(folder: Path) -> None:
     if not folder.is_dir():
         make_private(folder.parent)
         folder.mkdir(0o700, exist_ok=True)
+
+
+def describe(runs: Path, name: str) -> Run:
+    fd = os.open(runs / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        if not stat.S_ISREG((found := os.fstat(fd)).st_mode):
+            raise runfile.Damaged("it is no plain file")
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead into the blocks.
+        header = runfile.read_header(fd, found.st_size)
+        with contextlib.suppress(OSError):  # Indexing it isn't using it.
+            if os.fstat(fd).st_atime_ns != found.st_atime_ns:
+                os.utime(fd, ns=(found.st_atime_ns, found.st_mtime_ns))
+    finally:
+        os.close(fd)
+    described = header.layout, header.salt, header.keys, header.checksums
+    return Run(*described, name, found.st_size, found.st_atime, found.st_mtime)
+
+
+def runs_in(cache_dir: Path) -> Iterator[Run]:
+    """Those that can be read. It takes no lock, and deletes nothing."""
+    for path in (runs := cache_dir / SUBFOLDER / f"v{FORMAT_VERSION}").glob(f"*/*{_SUFFIX}"):
+        with contextlib.suppress(OSError):
+            yield describe(runs, f"{path.parent.name}/{path.name}")
 
 
 class Folder:
@@ -129,19 +152,7 @@ class Folder:
         return True
 
     def _describe(self, name: str) -> Run:
-        fd = os.open(self._runs / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            if not stat.S_ISREG((found := os.fstat(fd)).st_mode):
-                raise runfile.Damaged("it is no plain file")
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead into the blocks.
-            header = runfile.read_header(fd, found.st_size)
-            with contextlib.suppress(OSError):  # Indexing it isn't using it.
-                if os.fstat(fd).st_atime_ns != found.st_atime_ns:
-                    os.utime(fd, ns=(found.st_atime_ns, found.st_mtime_ns))
-        finally:
-            os.close(fd)
-        described = header.layout, header.salt, header.keys, header.checksums
-        return Run(*described, name, found.st_size, found.st_atime, found.st_mtime)
+        return describe(self._runs, name)
 
     def next_name(self) -> str:
         """Doesn't block."""

@@ -254,4 +254,4 @@ class Folders:
             self.budget = budgets.within_ram(budget, place.drive, ram)
             self._writer.set_budget(budgets.daily_writes(self._settings, place.drive))
             if place.index is not None:
-                place.index.set_limit(self.budget.limit)
+                place.index.set_limit(self.budget.limit, self._settings.tenant_share)

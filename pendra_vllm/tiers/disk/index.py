@@ -2,13 +2,14 @@
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 
 from ...rules.keys import SlotLayout
 from ...rules.units import KIB, PAGE
-from ..base import Erasure, Outcome
+from ..base import Erasure, Holding, Outcome
 from ..context import SLICE, Context, Slices
 from ..keymap import KeyMap
 from .folder import Folder, Run, is_lost
@@ -26,6 +27,19 @@ def footprint(size: int) -> int:
     return size + PAGE
 
 
+def holding_of(run: Run, is_kept: bool = False) -> Holding:
+    return Holding(run.layout, run.salt, footprint(run.size), run.used_at, is_kept)
+
+
+def _covering(runs: Iterable[Run], size: int) -> Iterator[Run]:
+    """The first of them, until they take so much."""
+    for run in runs:
+        if size <= 0:
+            return
+        yield run
+        size -= footprint(run.size)
+
+
 def _slice(runs: Iterator[Run]) -> tuple[list[Run], bool]:
     """The first of them, and whether there may be more."""
     taken, left = [], SLICE
@@ -39,6 +53,7 @@ class FolderIndex:
     def __init__(self, folder: Folder, context: Context) -> None:
         self.folder = folder
         self.limit = 0
+        self.tenant_limit = 0  # What one salt may hold.
         self.held = 0
         self.in_flux = 0  # Files being written or deleted: on the drive, not in the index.
         self.indexed = False
@@ -48,6 +63,9 @@ class FolderIndex:
         self._bins: dict[str, dict[str, Run]] = {}
         self._names_in_flux: set[str] = set()
         self._by_use, self._by_read = Order(), Order()
+        self._held_by: Counter[bytes] = Counter()  # By salt.
+        self._by_salt: dict[bytes, Order] = {}  # By use, for those that have reached their cap.
+        self._over_share: list[bytes] = []
         self._is_sorted = True
         self._failing: dict[Run, OSError] = {}  # Their last read did.
         self._unstamped: set[Run] = set()
@@ -64,7 +82,7 @@ class FolderIndex:
         """Also for the scanning threads."""
         return name in self._names_in_flux or name in self._bins.get(name.partition("/")[0], ())
 
-    def _all_runs(self) -> Iterator[Run]:
+    def all_runs(self) -> Iterator[Run]:
         """Safe to go on with after a change."""
         for runs in list(self._bins.values()):
             yield from list(runs.values())
@@ -73,7 +91,8 @@ class FolderIndex:
     def has_work(self) -> bool:
         """For `advance`."""
         is_scanned = not self.scanner.backlog and not (self.indexed and self._is_sorted)
-        return bool(self.scanner.found or self._slices or is_scanned or self._is_over_limit)
+        is_over = self._is_over_limit or self._over_share
+        return bool(self.scanner.found or self._slices or is_scanned or is_over)
 
     def advance(self) -> None:
         """A slice each of indexing, erasing and shrinking."""
@@ -96,13 +115,16 @@ class FolderIndex:
                 self._is_sorted = True
                 self._slices.add(self._sort())
             self.indexed |= not self._slices
-        self._is_over_limit = self._is_over_limit and self.shrink()
+        if not self._over_share:
+            self._is_over_limit = self._is_over_limit and self.shrink()
+        elif not self.shrink_share(self._over_share[-1]):
+            self._over_share.pop()
 
     def _sort(self) -> Iterator[None]:
         """Newest first, each goes to the front. What is used meanwhile stays at the end."""
         for order, time_of in ((self._by_use, "used_at"), (self._by_read, "read_at")):
             when, heap = attrgetter(time_of), list[tuple[float, int, Run]]()
-            for count, run in enumerate(self._all_runs(), 1):
+            for count, run in enumerate(self.all_runs(), 1):
                 heapq.heappush(heap, (-when(run), count, run))
                 if not count % SLICE:
                     yield
@@ -112,9 +134,17 @@ class FolderIndex:
                     order.put(run, last=False)
                 if len(heap) % (SLICE // 4) == 1:
                     yield
+        self._by_salt.clear()
 
-    def set_limit(self, limit: int) -> None:
+    def set_limit(self, limit: int, tenant_share: float = 1) -> None:
         self.limit, self._is_over_limit = limit, limit - FOLDER_OVERHEAD < self.size
+        self.tenant_limit = most = int((limit - FOLDER_OVERHEAD) * tenant_share)
+        tenants = self._held_by.items() if self.caps_tenants else ()
+        self._over_share = [salt for salt, held in tenants if held > most]
+
+    @property
+    def caps_tenants(self) -> bool:
+        return self.tenant_limit < self.limit - FOLDER_OVERHEAD
 
     @property
     def room(self) -> int:
@@ -183,16 +213,22 @@ class FolderIndex:
         self.runs[namespace].put_all(run.keys, run)
         self._bins.setdefault(run.name.partition("/")[0], {})[run.name] = run
         self._stats.journal.note(namespace, run.keys)
-        self._by_use.put(run)
+        self._note_use(run)
         self._by_read.put(run)
         self.held += footprint(run.size)
+        self._held_by[run.salt] += footprint(run.size)
+
+    def _note_use(self, run: Run) -> None:
+        self._by_use.put(run)
+        if own := self._by_salt.get(run.salt):
+            own.put(run)
 
     def touch(self, namespace: str, keys: Sequence[bytes]) -> None:
         """Last to first, so that a tail goes before the head that it needs."""
         runs, now = dict.fromkeys(filter(None, self.find(namespace, keys))), self._clock()
         for order, run in enumerate(reversed(runs)):
             run.used_at = now + order * 1e-6  # The same order after a restart.
-            self._by_use.put(run)
+            self._note_use(run)
         self._unstamped.update(runs)
 
     def recent(self) -> Iterator[Run]:
@@ -232,12 +268,21 @@ class FolderIndex:
             self._failing.pop(run, None)
             self.held -= footprint(run.size)
             self.in_flux += footprint(run.size)
-            self._stats.evictions["disk"][cause] += len(run.keys)
+            self._leave_share(run)
+            self._stats.note_eviction("disk", cause, namespace, run.keys)
         for namespace in {run.layout.namespace for run in gone} & self.runs.keys():
             if not any(self.runs[namespace].parts):
                 self._jobs.run("release", self.runs.pop(namespace).free, bool)
         self._delete(gone)
         return gone
+
+    def _leave_share(self, run: Run) -> None:
+        self._held_by[run.salt] -= footprint(run.size)
+        if not self._held_by[run.salt]:
+            del self._held_by[run.salt]
+            self._by_salt.pop(run.salt, None)
+        elif own := self._by_salt.get(run.salt):
+            own.remove(run)
 
     def _delete(self, runs: list[Run]) -> None:
         """Their files count as `in_flux` until they are really gone."""
@@ -261,7 +306,7 @@ class FolderIndex:
         """In slices. Files that a scan has yet to find go as it finds them."""
 
         def slices() -> Iterator[None]:
-            runs, more = self._all_runs(), True
+            runs, more = self.all_runs(), True
             while more:
                 some, more = _slice(runs)
                 self._erase_among(some, erasure)
@@ -281,16 +326,22 @@ class FolderIndex:
 
     def shrink(self, wanted: int = 0) -> bool:
         """A slice of evicting until `wanted` more bytes fit. Returns whether more is due."""
-
-        def victims(excess: int) -> Iterator[Run]:
-            for run in self._by_use if self.indexed else ():
-                if excess <= 0:
-                    return
-                yield run
-                excess -= footprint(run.size)
-
-        some, more = _slice(victims(wanted - self.room - self.in_flux))
+        excess = wanted - self.room - self.in_flux if self.indexed else 0
+        some, more = _slice(_covering(self._by_use, excess))
         self.evict(some, "full")
+        return more
+
+    def shrink_share(self, salt: bytes, wanted: int = 0) -> bool:
+        """The same within one tenant's cap, from its own files."""
+        excess = self._held_by[salt] + wanted - self.tenant_limit
+        if excess <= 0 or not (self.indexed and self.caps_tenants and self._held_by[salt]):
+            return False
+        if salt not in self._by_salt:
+            own = self._by_salt[salt] = Order()
+            for run in [run for run in self._by_use if run.salt == salt]:
+                own.put(run)
+        some, more = _slice(_covering(self._by_salt[salt], excess))
+        self.evict(some, "tenant_cap")
         return more
 
     def expire(self, ttl: float) -> tuple[list[Run], bool]:
@@ -317,7 +368,7 @@ class FolderIndex:
 
     def _restamp(self) -> Iterator[None]:
         """Or the next start would take the wall clock's step for their age."""
-        runs = self._all_runs()
+        runs = self.all_runs()
         while some := list(itertools.islice(runs, SLICE)):
             self._stamp(some)
             yield

@@ -1,14 +1,15 @@
 """The disk tier, as a `Store` over its folders. The keeper's loop owns it."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ..base import Erasure, Extent, StoreStatus, Transfer, Write
+from ..base import Erasure, Extent, Holding, StoreStatus, Transfer, Write
 from ..context import Context
 from ..keymap import KeyMap
 from .folder import Run
 from .folders import Drives, Folders
+from .index import holding_of
 from .reader import Reader
 from .writer import Writer
 
@@ -79,9 +80,17 @@ class DiskStore:
         if index := self.folders.index:
             index.touch(namespace, keys)
 
-    def discard(self, namespace: str, keys: Sequence[bytes]) -> None:
+    def discard(
+        self, namespace: str, keys: Sequence[bytes], cause: str, spared: Container[bytes] = ()
+    ) -> None:
         if index := self.folders.index:
-            index.evict(filter(None, index.find(namespace, keys)), "damaged")
+            runs = dict.fromkeys(filter(None, index.find(namespace, keys)))
+            index.evict((x for x in runs if not any(key in spared for key in x.keys)), cause)
+
+    def holdings(self, kept: Mapping[str, Container[bytes]]) -> Iterator[Holding]:
+        for index in list(self.folders.indexes):
+            for run in index.all_runs():
+                yield holding_of(run, run.keys[0] in kept.get(run.layout.namespace, ()))
 
     def erase(self, erasure: Erasure) -> None:
         self.writer.cancel(erasure)

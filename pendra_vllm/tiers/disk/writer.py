@@ -9,7 +9,7 @@ from ...rules.units import KIB
 from ..base import Erasure, Extent, Outcome, Write
 from ..context import Context
 from .folder import Run
-from .index import FOLDER_OVERHEAD, FolderIndex, footprint
+from .index import FolderIndex, footprint
 from .runfile import MAX_RUN_BLOCKS, Header, file_size
 
 WRITES_AT_ONCE = 2
@@ -66,6 +66,9 @@ class Writer:
             return 0, cause
         layout, keys = extent.layout, extent.keys[:blocks]
         size = file_size(layout, extent.salt, keys)
+        own = sum(footprint(x.run.size) for x in self.writing if x.run.salt == extent.salt)
+        if index.shrink_share(extent.salt, footprint(size) + own):
+            return None
         index.shrink(footprint(size) + sum(footprint(each.run.size) for each in self.writing))
         if index.room < footprint(size):
             return None if index.busy else (0, "error")  # Files that can't be deleted take it.
@@ -83,7 +86,7 @@ class Writer:
             return 0, "error"
         block, header = extent.layout.block_bytes, 64 * KIB if len(extent.keys) > 64 else 8 * KIB
         # Past this many blocks, a prompt's tail would push out its own head.
-        fits = int((index.limit - FOLDER_OVERHEAD - header) * 0.95) // block - write.position
+        fits = int((index.tenant_limit - header) * 0.95) // block - write.position
         allowed = (min(self.budget.allowance(now), 2**60) - header) // block
         return min((min(fits, MAX_RUN_BLOCKS), "too_long"), (int(allowed), "write_budget"))
 

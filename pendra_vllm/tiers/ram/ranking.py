@@ -1,7 +1,7 @@
 """The order in which copies leave RAM, at two pointers each. The keeper's loop owns it.
 
 A cohort was used together. Those that an engine's pool still holds go first, since the pool hands
-them back before it lets them go. The rest go by worth.
+them back before it lets them go. The rest go by worth, and those that are kept not at all.
 """
 
 import bisect
@@ -19,6 +19,7 @@ from ...rules.worth import UNKNOWN, Kind, LifeTable
 from ..history import Use
 
 IN_USE_SECONDS = 60.0  # For so long, a request that hasn't ended may still want its copies.
+KEPT = -1  # In place of a holder.
 
 
 class Worth(NamedTuple):
@@ -56,16 +57,21 @@ class Cohort(msgspec.Struct, Generic[T], eq=False, gc=False):
     serial: int
     nearness: int  # To the prompt's start: minus its position.
     holder: int  # The pool that has these too, or 0.
+    salt: bytes
 
     def lowest_first(self) -> Iterator[T]:
         """A tail goes before the head that it needs."""
         return (item for item in reversed(self.items) if item.cohort is self)
 
 
+# Each is oldest first. A holder's has all kinds, and the others one each.
+Queues = dict[int | Kind | None, list[Cohort[T]]]
+
+
 class Ranking(Generic[T]):
     def __init__(self, table: LifeTable) -> None:
-        # Each is oldest first. A holder's has all kinds, and the others one each.
-        self.queues: dict[int | Kind | None, list[Cohort[T]]] = {}
+        self.queues: Queues[T] = {}
+        self._by_salt: dict[bytes, Queues[T]] = {}  # Only of those that have been asked about.
         self._table = table
 
     def worth(self, of: Use | Cohort[T], now: float, nearness: int) -> Worth:
@@ -74,19 +80,32 @@ class Ranking(Generic[T]):
             density = self._table.density(of.kind or UNKNOWN, now - of.used_at)
         return Worth(density, of.used_at, of.serial, nearness)
 
-    def put(self, items: Iterable[T], use: Use, holder: int = 0, position: int = 0) -> None:
+    def put(
+        self, items: Iterable[T], use: Use, holder: int = 0, position: int = 0, salt: bytes = b""
+    ) -> None:
         """`items` are in the order of their prompt, from this position on."""
         if listed := list(dict.fromkeys(items)):
             self.remove(listed)
             cohort = Cohort(
-                listed, len(listed), use.kind, use.used_at, use.serial, -position, holder
+                listed, len(listed), use.kind, use.used_at, use.serial, -position, holder, salt
             )
             self._enqueue(cohort)
             for item in listed:
                 item.join(cohort)
 
     def _enqueue(self, cohort: Cohort[T]) -> None:
-        bisect.insort(self.queues.setdefault(cohort.holder or cohort.kind, []), cohort, key=_order)
+        for queues in self._places_of(cohort):
+            bisect.insort(queues.setdefault(cohort.holder or cohort.kind, []), cohort, key=_order)
+
+    def _places_of(self, cohort: Cohort[T]) -> tuple[Queues[T], ...]:
+        own = self._by_salt.get(cohort.salt)
+        return (self.queues,) if own is None else (self.queues, own)
+
+    def _queues_of(self, salt: bytes) -> Queues[T]:
+        if salt not in self._by_salt:
+            own = ((name, [x for x in all if x.salt == salt]) for name, all in self.queues.items())
+            self._by_salt[salt] = {name: queue for name, queue in own if queue}
+        return self._by_salt[salt]
 
     def remove(self, items: list[T]) -> None:
         leaving = Counter(filter(None, map(_cohort_of, items)))
@@ -103,10 +122,13 @@ class Ranking(Generic[T]):
                     cohort.items.pop()
 
     def _unqueue(self, cohort: Cohort[T]) -> None:
-        queue = self.queues[name := cohort.holder or cohort.kind]
-        del queue[queue.index(cohort, bisect.bisect_left(queue, _order(cohort), key=_order))]
-        if not queue:
-            del self.queues[name]
+        for queues in self._places_of(cohort):
+            queue = queues[name := cohort.holder or cohort.kind]
+            del queue[queue.index(cohort, bisect.bisect_left(queue, _order(cohort), key=_order))]
+            if not queue:
+                del queues[name]
+        if not self._by_salt.get(cohort.salt, True):
+            del self._by_salt[cohort.salt]
 
     def release(self, holder: int, most: int) -> bool:
         """So many of its cohorts now go by their worth. Returns whether more are left."""
@@ -116,11 +138,15 @@ class Ranking(Generic[T]):
             self._enqueue(cohort)
         return holder in self.queues
 
-    def lowest_first(self, now: float) -> Iterator[tuple[Worth, Cohort[T]]]:
-        for name, queue in self.queues.items():
-            if isinstance(name, int):  # The newest are furthest from being spilt.
+    def lowest_first(
+        self, now: float, salt: bytes | None = None
+    ) -> Iterator[tuple[Worth, Cohort[T]]]:
+        """Of one tenant, or of all."""
+        named = (self.queues if salt is None else self._queues_of(salt)).items()
+        for name, queue in named:
+            if isinstance(name, int) and name != KEPT:  # The newest are furthest from being spilt.
                 yield from zip(itertools.repeat(NO_WORTH), reversed(queue))
-        queues = (queue for name, queue in self.queues.items() if not isinstance(name, int))
+        queues = (queue for name, queue in named if not isinstance(name, int))
         yield from heapq.merge(*(self._from_both_ends(x, now) for x in queues), key=lambda x: x[0])
 
     def _from_both_ends(

@@ -5,6 +5,7 @@ import logging
 import math
 import resource
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Protocol
@@ -13,11 +14,12 @@ from ...rules.budgets import segment_bytes
 from ...rules.keys import SlotLayout
 from ...rules.privacy import Reach
 from ...rules.units import KIB, MIB
-from ..base import Erasure
+from ..base import Erasure, Holding
 from ..context import SLICE, Slices, TierStats
 from ..history import History, Use
+from ..kept import Kept
 from .pool import CachedBlock, NamespacePool
-from .ranking import NO_WORTH, Cohort, Ranking, Worth
+from .ranking import KEPT, NO_WORTH, Cohort, Ranking, Worth
 from .segment import Segment
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ SHARD_GRACE_SECONDS = 2.0  # How long a copy waits for its other shards.
 PASSES_PER_VICTIM = 16
 # In blocks of a slice: moving this many bytes counts as one, and looking at a segment as these.
 MOVED_BYTES_A_BLOCK, SEGMENT_COST = 16 * KIB, SLICE // 8
+_salt_of = attrgetter("salt")
 
 
 class SegmentWatcher(Protocol):
@@ -45,12 +48,15 @@ class RamTier:
         self.unreturned = 0  # Given back, but a worker is late to unpin it.
         self.releases = 0  # Goes up whenever room may have come free.
         self.held = 0
+        self.held_by: Counter[bytes] = Counter()  # By salt.
+        self.tenant_share = 1.0  # Of the limit, that one salt may hold.
+        self.kept = Kept()
         self.mapped = 0
         self.is_shrinking = False  # `advance` has slices to go.
         self.pools: dict[str, NamespacePool] = {}
         self._erasing: list[Erasure] = []
         self._slices = Slices()
-        self.history = History(clock)
+        self.history = History(clock, stats.seen)
         self._ranking: Ranking[CachedBlock] = Ranking(self.history.table)
         self._paused_until = -math.inf
         self._serials = itertools.count()
@@ -61,6 +67,14 @@ class RamTier:
     @property
     def capacity(self) -> int:
         return max(self.limit, self.buffer)
+
+    @property
+    def tenant_limit(self) -> int:
+        return int(self.limit * self.tenant_share)
+
+    @property
+    def caps_tenants(self) -> bool:
+        return self.tenant_limit < self.limit
 
     @property
     def has_work(self) -> bool:
@@ -80,14 +94,42 @@ class RamTier:
         """A copy for each new key of each prompt, with its salt. See `make_room` first."""
         salts = (each for prompt in prompts for each in prompt.items())
         self.touch(added := [pool.place(k, salt) for k, salt in salts if k not in pool.blocks])
-        self.held += len(added) * pool.block_bytes
+        for salt, own in itertools.groupby(added, _salt_of):
+            self._count(salt, len(list(own)) * pool.block_bytes)
+
+    def _count(self, salt: bytes, change: int) -> None:
+        self.held += change
+        self.held_by[salt] += change
+        if not self.held_by[salt]:
+            del self.held_by[salt]
 
     def touch(self, blocks: list[CachedBlock], holder: int = 0) -> None:
         """A request is using them. `holder` is a pool that has them too."""
         self.rank(blocks, Use(None, self._clock(), next(self._serials)), holder)
 
     def rank(self, blocks: list[CachedBlock], use: Use, holder: int = 0, position: int = 0) -> None:
-        self._ranking.put(blocks, use, holder, position)
+        """They are of one pool. Each cohort has one salt, and is kept or not."""
+        kept = self.kept.keys.get(blocks[0].pool.layout.namespace, ()) if blocks else ()
+        alike = (lambda x: (x.salt, x.key in kept)) if kept else _salt_of
+        for own in [list(own) for _, own in itertools.groupby(blocks, alike)]:
+            self._ranking.put(
+                own, use, KEPT if own[0].key in kept else holder, position, own[0].salt
+            )
+            position += len(own)
+
+    def follow_kept(self, namespace: str, keys: Sequence[bytes]) -> None:
+        """Call once these are kept, or no longer. It is no use of them."""
+        blocks = self.pools[namespace].held(keys) if namespace in self.pools else []
+        for cohort, own in itertools.groupby(blocks, attrgetter("cohort")):
+            use = Use(cohort.kind, cohort.used_at, cohort.serial)
+            self.rank(list(own), use, max(cohort.holder, 0), -cohort.nearness)
+
+    def holdings(self) -> Iterator[Holding]:
+        """Safe to go on with after a change, though it then misses what was used meanwhile."""
+        for cohort in [x for queue in self._ranking.queues.values() for x in queue]:
+            if cohort.staying:
+                size = cohort.staying * (pool := cohort.items[-1].pool).block_bytes
+                yield Holding(pool.layout, cohort.salt, size, cohort.used_at, cohort.holder == KEPT)
 
     def pool_ended(self, holder: int) -> None:
         """It has let go of all that it held."""
@@ -102,16 +144,24 @@ class RamTier:
         """An engine is going away, so what counts is each copy's worth by the time it is back."""
         self._paused_until = self._clock() + PAUSE_SECONDS
 
-    def _lowest_first(self) -> Iterator[tuple[Worth, Cohort[CachedBlock]]]:
-        return self._ranking.lowest_first(max(self._clock(), self._paused_until))
+    def _lowest_first(
+        self, salt: bytes | None = None
+    ) -> Iterator[tuple[Worth, Cohort[CachedBlock]]]:
+        return self._ranking.lowest_first(max(self._clock(), self._paused_until), salt)
 
     def worth(self, use: Use, position: int = 0) -> Worth:
         return self._ranking.worth(use, max(self._clock(), self._paused_until), -position)
 
-    def price(self, pool: NamespacePool, slots: int) -> Worth:
-        """Of the best copy that would have to leave for so many more."""
-        lacking, worth = (slots - max(self.room(pool), 0)) * pool.block_bytes, NO_WORTH
-        for worth, cohort in self._lowest_first() if lacking > 0 else ():
+    def is_past_share(self, salt: bytes, more: int) -> bool:
+        return self.caps_tenants and self.held_by[salt] + more > self.tenant_limit
+
+    def price(self, pool: NamespacePool, slots: int, salt: bytes | None = None) -> Worth:
+        """Of the best copy that would have to leave for so many more: the tier, or that share."""
+        room = self.room(pool) * pool.block_bytes
+        if salt is not None:
+            room = self.tenant_limit - self.held_by[salt]
+        lacking, worth = slots * pool.block_bytes - max(room, 0), NO_WORTH
+        for worth, cohort in self._lowest_first(salt) if lacking > 0 else ():
             lacking -= (
                 cohort.staying * (tail := cohort.items[-1]).pool.block_bytes * (not tail.leases)
             )
@@ -150,28 +200,28 @@ class RamTier:
                 self._drop([block])
 
     def evict(self, blocks: Iterable[CachedBlock], cause: str) -> None:
-        if victims := list(blocks):
-            self._drop(victims)
-            self._stats.evictions["ram"][cause] += len(victims)
+        self._drop(list(blocks), cause)
 
-    def _drop(self, blocks: list[CachedBlock]) -> None:
+    def _drop(self, blocks: list[CachedBlock], cause: str | None = None) -> None:
         self._ranking.remove(blocks)
-        for pool, own in itertools.groupby(blocks, attrgetter("pool")):
+        for (pool, salt), own in itertools.groupby(blocks, attrgetter("pool", "salt")):
             keys = []
             for block in own:
                 keys.append(block.key)
                 del pool.blocks[block.key]
                 if not block.leases:
                     pool.vacate(block)
-            self.held -= len(keys) * pool.block_bytes
+            self._count(salt, -len(keys) * pool.block_bytes)
             self._stats.journal.note(pool.layout.namespace, keys)
+            if cause:
+                self._stats.note_eviction("ram", cause, pool.layout.namespace, keys)
 
-    def _evictable(self, cause: str) -> Iterator[tuple[int, CachedBlock]]:
+    def _evictable(self, cause: str, salt: bytes | None) -> Iterator[tuple[int, CachedBlock]]:
         """Each with how many were passed over so far. Under pressure, plainly the oldest first."""
         settled, passed = self._clock() - SHARD_GRACE_SECONDS, 0
         cohorts: Iterable[Cohort[CachedBlock]] = self._ranking.oldest_first()
-        if cause == "full":
-            cohorts = (cohort for _, cohort in self._lowest_first())
+        if cause != "pressure":
+            cohorts = (cohort for _, cohort in self._lowest_first(salt))
         for cohort in cohorts:
             if cohort.holder and cohort.items[0].leases and cohort.items[-1].leases:
                 continue  # Most likely in the write queue, which is too long to look through.
@@ -182,18 +232,17 @@ class RamTier:
                     yield passed, block
             passed += left
 
-    def _evict_lowest(self, size: int, cause: str, most: int = SLICE) -> int:
+    def _evict_lowest(
+        self, size: int, cause: str, most: int = SLICE, salt: bytes | None = None
+    ) -> int:
         """Returns how many went."""
         victims: list[CachedBlock] = []
-        for passed, block in self._evictable(cause):
+        for passed, block in self._evictable(cause, salt):
             if len(victims) == most or (size <= 0 and len(victims) >= passed // PASSES_PER_VICTIM):
                 break
             victims.append(block)
             size -= block.pool.block_bytes
-        if self.limit:
-            self.evict(victims, cause)
-        else:  # They were only passing through the buffer.
-            self._drop(victims)
+        self._drop(victims, cause if self.limit else None)  # Or they only passed through a buffer.
         return len(victims)
 
     def expire(self, ttl: float) -> bool:
@@ -224,6 +273,13 @@ class RamTier:
         gone = [x for x in blocks if x and not x.dropped and erasure.matches(x.pool.layout, x.salt)]
         erasure.erased_bytes += sum(block.pool.block_bytes for block in gone)
         self.evict(gone, erasure.cause)
+
+    def make_share(self, salt: bytes, size: int) -> bool:
+        """Evicts the tenant's own, until so much more fits its cap. Retry as for `make_room`."""
+        most = max(self.tenant_limit - size, self.kept.sizes[salt])  # Or it could never fit.
+        if (excess := self.held_by[salt] - most) > 0:
+            self.is_shrinking |= self._evict_lowest(excess, "tenant_cap", salt=salt) == SLICE
+        return self.held_by[salt] <= most
 
     def make_room(self, pool: NamespacePool, slots: int) -> bool:
         """Whether the pool now has that many free slots. If not, retry when `releases` rises."""
@@ -304,6 +360,12 @@ class RamTier:
         self._slices.run()
         self.releases += self.is_shrinking
         self.is_shrinking, left = False, SLICE
+        if self.caps_tenants:
+            most = self.tenant_limit
+            for salt in [salt for salt, held in self.held_by.items() if held > most]:
+                self.make_share(salt, 0)
+                if self.is_shrinking:
+                    return
         self.trim()
         while self.mapped > self.capacity and left > 0:
             if cost := self._shed_segment(left):

@@ -67,7 +67,7 @@ class PendraManager(base.OffloadingManager):
         self._spills, self._storing = spills, spills.storing
         self.block_keys = block_keys
         self.load_cost = LoadCostModel()
-        self.lookups = Lookups(block_keys, self._connection_for, spills, self.load_cost, stats)
+        self.lookups = Lookups(block_keys, self.connection_for, spills, self.load_cost, stats)
 
     def start(self, layout: SlotLayout) -> None:
         """In the session's thread, before there is a connection to use."""
@@ -81,13 +81,15 @@ class PendraManager(base.OffloadingManager):
         """If the tiers may be used."""
         return None if self.reset.is_due or self.problem else self._client.connection
 
-    def _connection_for(self, state: RequestState) -> Connection | None:
+    def connection_for(self, state: RequestState) -> Connection | None:
         self._requests.check_adapter(state)
         return None if state.reach is Reach.NOWHERE else self.connection
 
     @_or_else(base.RequestOffloadingContext)
     def on_new_request(self, req_context: ReqContext) -> base.RequestOffloadingContext:
         if state := self._requests.by_id.get(req_context.req_id):
+            if state.hints and (connection := self.connection_for(state)):
+                state.hints.begin(connection, state.request, state.owner, self.block_keys)
             self.lookups.ask(state, may_queue=len(self._requests.by_id) > 1)
         return base.RequestOffloadingContext()
 
@@ -138,10 +140,12 @@ class PendraManager(base.OffloadingManager):
     ) -> base.PrepareStoreOutput:
         state, block_keys = self._requests.by_id[req_context.req_id], self.block_keys
         found, reach = state.found, state.reach
-        if self._connection_for(state) is None:
+        if self.connection_for(state) is None:
             self._stats.skipped(len(keys), "not_ready" if state.reach else "erased")
             keys = ()
-        elif found and not found.ram_usable and not found.disk_usable:
+        elif (found and not found.ram_usable and not found.disk_usable) or (
+            state.hints and state.hints.stores_nothing
+        ):
             keys = ()
         held = (Tier.RAM,) if found and found.ram_usable else (Tier.RAM, Tier.DISK)
         is_handoff = trigger is base.StoreTrigger.ON_HANDOFF  # No spill brings a partial block.
@@ -176,8 +180,7 @@ class PendraManager(base.OffloadingManager):
                 forget_answer(state)
             self._retire(state)
         self.load_cost.step_ended()
-        self._stats.price(self.load_cost.prefill.recent())
-        return base.StepResult(stats=self._stats.take_stats())
+        return base.StepResult()
 
     @_or_else(lambda: None)
     def on_request_finished(self, req_context: ReqContext) -> None:
@@ -191,7 +194,7 @@ class PendraManager(base.OffloadingManager):
         request, reused = state.request, state.reused_tokens
         if self._requests.by_id.get(request.request_id) is state:  # A caller may reuse its id.
             del self._requests.by_id[request.request_id]
-        if reused is not None and (connection := self._connection_for(state)):
+        if reused is not None and (connection := self.connection_for(state)):
             computed = min(request.num_computed_tokens, request.num_tokens)
             block_keys = self.block_keys
             keys, known = block_keys.keys(request, computed), block_keys.keys_before(reused + 1)
@@ -203,6 +206,8 @@ class PendraManager(base.OffloadingManager):
             ended = p.RequestEnded(block_keys_of(keys), state.reach, state.owner.tag, known, worked)
             ended.prompt_keys = block_keys.keys_before(request.num_prompt_tokens)
             ended.tokens, ended.reply_tokens = computed, request.num_output_tokens
+            if state.hints:
+                state.hints.end(connection, state.owner, ended.keys)
             self._spills.request_ended(connection, state.owner, keys, ended)
 
     @_or_else(lambda: None)

@@ -16,13 +16,14 @@ from vllm.v1.request import Request
 from ....ipc.connection import Answer
 from ....ipc.protocol import Found
 from ....rules.keys import salt_digest
-from ....rules.markers import carries_marker, salt_is_private
+from ....rules.markers import KEEP, carries_marker, salt_is_private
 from ....rules.privacy import Reach
 from ...frontend.arguments import SAVE_SPLIT, SPLITS
 from ...frontend.guard import VERDICT, began_at
 from ...identity.adapters import Adapter, Adapters
 from ...identity.request_inputs import name_rendered_media, unhashed_inputs
 from ...telemetry.stats import RequestStats
+from .stores.hints import Hints
 from .stores.owners import Owner, new_tag
 
 logger = init_logger("vllm.pendra")
@@ -39,6 +40,7 @@ class RequestState(RequestStats):
     owner: Owner
     adapter: str | None
     began_at: float  # Of the call that made it.
+    hints: Hints | None = None
     question: Question | None = None
     asked_at: float = float("-inf")
     waiting_since: float | None = None
@@ -111,7 +113,9 @@ class Requests:
                 "Pendra keeps these requests off the disk: they come through a front end where "
                 "it can't see private markers (Rust, gRPC, or AsyncLLM without vLLM's HTTP app)."
             )
-        split, adapter, digest = bool(self._options.get(SPLITS) and params), None, None
+        only_keeps = isinstance(params, dict) and params.keys() == {KEEP}
+        split = bool(self._options.get(SPLITS) and params and not only_keeps)
+        adapter, digest = None, None
         if request.lora_request:
             adapter = self.adapters.for_request(request.lora_request)
             digest = adapter.digest if adapter else secrets.token_hex(16)
@@ -121,6 +125,8 @@ class Requests:
         owner.may_spill = (request.kv_transfer_params or {}).get("max_offload_tokens") is None
         state = RequestState(request, split, owner=owner, adapter=digest, began_at=began_at(extra))
         self.by_id[request.request_id] = state
+        state.hints = Hints.of(request)
+        owner.may_spill &= not (state.hints and state.hints.forbids_spills)
         # Past our front end, nothing keeps a client's media ids to this run.
         unscoped = VERDICT not in extra or self._config.ec_transfer_config is not None
         run = self._run if request.mm_features and unscoped else None

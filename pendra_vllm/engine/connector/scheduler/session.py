@@ -11,22 +11,26 @@ from typing import Any
 
 import msgspec
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import OffloadingConnectorStats
 from vllm.logger import init_logger
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.config import OffloadingConfig
 
 from ....faults import Contained
+from ....ipc import descriptions
 from ....ipc import protocol as p
 from ....ipc.client import START_TIMEOUT_SECONDS, KeeperClient
 from ....ipc.connection import Connection, KeeperError, call_keeper
 from ....ipc.home import Home, own_variables
 from ....rules.units import show_size
-from ...frontend.arguments import DENSITY
+from ...frontend.arguments import DENSITY, PORT
 from ...identity.namespace import Identity, WorkerReport, footprint_of, identify, model_names
 from ...identity.namespace_inputs import engine_inputs
 from ...telemetry.divergence import Divergences
 from ...telemetry.events import Events
+from ...telemetry.incompatible import Incompatible
+from ...telemetry.misses import Asker, Misses, groups_to_ask
 from ...telemetry.stats import EngineStats
 from ..jobs import StoreBatch
 from .block_keys import BlockKeys
@@ -77,8 +81,11 @@ class EngineSession:
         self.client: KeeperClient = KeeperClient(
             self.home, variables, "scheduler", id, on_erase=self._on_erase
         )
-        self.stats = EngineStats(min(group.tokens_per_block for group in offloading.groups))
-        self.divergences = Divergences(max(group.tokens_per_block for group in offloading.groups))
+        sizes, self._groups = block_keys.block_tokens.values(), groups_to_ask(offloading)
+        self.stats = EngineStats(min(sizes), bool(config.cache_config.enable_prefix_caching))
+        self.divergences = Divergences(max(sizes))
+        self.incompatible = Incompatible(config, self.home, self._groups[0])
+        self.misses = Misses(self.stats, self._groups, self.incompatible)
         self.manager = PendraManager(block_keys, self.client, self.requests, spills, self.stats)
         self.events: Events | None = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
@@ -119,11 +126,18 @@ class EngineSession:
         with self.manager.contained:
             self._identify(shards)
         self._identified.set()
+        with contextlib.suppress(OSError):  # It only serves to explain misses.
+            if identity := self.identity:
+                description = descriptions.Description(identity.inputs, self._groups[0])
+                descriptions.record(self.home, identity.layout.namespace, description)
         announced = False
         while True:
             with self.reporting:
                 self.manager.reset.retry()
                 self.report()
+                self._send_served()
+                if identity and (connection := self.client.connection):
+                    self.incompatible.survey(connection, identity.layout)
                 if self.events:
                     self.events.follow(self.client.connection)
                 announced = announced or bool(self.manager.problem) or self._announce()
@@ -162,7 +176,7 @@ class EngineSession:
             return False
         mode = next((e.mode for e in status.engines if e.id == self.offloading.engine_id), "off")
         ram, disk = status.tiers["ram"], status.tiers["disk"]
-        on_disk = f"up to {show_size(disk.limit_bytes, decimal=True)} in {status.cache_dir}"
+        on_disk = f"up to {show_size(disk.limit_bytes)} in {status.cache_dir}"
         logger.info(
             "Pendra KV cache, mode %s. RAM tier: %s. Disk tier: %s. The keeper (pid %d) stays "
             "after this engine, so that copies outlive it; `pendra-vllm stop` ends it.",
@@ -189,17 +203,37 @@ class EngineSession:
         index = self.offloading.parallel.data_parallel_index
         rest = self.divergences.lost_tokens, self.divergences.recent, self.manager.problem
         report = p.Report(index, self.stats.tiers, density, asked, note, self.footprint, *rest)
+        report.missed_tokens = self.stats.missed_tokens
+        report.port = self.offloading.extra_config.get(PORT)
         if (sending := (connection, msgspec.msgpack.encode(report))) != self._reported:
             self._reported = sending
             connection.notify(report)
+
+    def _send_served(self) -> None:
+        if (unsent := self.misses.unsent) and (connection := self.client.connection):
+            connection.notify(p.NoteServed([unsent.popleft() for _ in range(len(unsent))]))
 
     def count_start(self, state: RequestState, reused: int) -> None:
         """Call as a request runs, also after a preemption."""
         if state.reused_tokens is None:
             self.manager.lookups.started(state)
-            self.stats.started(state, reused, bool(self._config.cache_config.enable_prefix_caching))
-            self.stats.lost(self.divergences.observe(state.request, reused))
+            state.reused_tokens, lost = reused, 0
             self.manager.load_cost.prefill_began(state, reused)
+            with self.reporting:
+                self.stats.lost(lost := self.divergences.observe(state.request, reused))
+            connection = self.manager.connection_for(state)
+            asker = Asker(connection, state.reach, state.owner.salt) if connection else None
+            self.misses.started(state, lost, asker)
+
+    def count_step(self) -> OffloadingConnectorStats | None:
+        """Returns what has been counted since the last."""
+        if self.core:
+            self.stats.correct(self.core.hit_counts())
+        has_changed = self.misses.count()
+        self.stats.price(self.manager.load_cost.prefill.recent())
+        if has_changed:
+            self.report()
+        return self.stats.take_stats()
 
     def step_failed(self) -> None:
         """vLLM caches blocks as it schedules them, so some in the pool now aren't computed."""
@@ -270,4 +304,6 @@ class EngineSession:
 
     def close(self) -> None:
         self._closing.set()
+        with self.reporting:
+            self._send_served()
         self.client.close()

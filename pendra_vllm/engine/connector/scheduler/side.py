@@ -81,19 +81,24 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
         return super().get_external_cache_hit_sources(request, num_external_tokens)
 
     def get_stats(self) -> Any:
+        """vLLM calls it after each step."""
+        stats = super().get_stats()
         with self.session.reporting:
-            if core := self.session.core:
-                self.session.stats.correct(core.hit_counts())
-        return super().get_stats()
+            if own := self.session.count_step():
+                return stats.aggregate(own) if stats else own
+        return stats
 
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, Any]:
         self.session.weights.after_request()
+        reply = None
         with self._contained:
             state = self._states.get(request.request_id)
             if state and state.reused_tokens is not None:  # The keeper hears only of one that ran.
                 self.session.requests.check_adapter(state)
                 self._owners.finished(state.owner, block_ids)
-        return super().request_finished(request, block_ids)
+            if state and state.hints:
+                reply = state.hints.reply(request, self.manager.block_keys)
+        return super().request_finished(request, block_ids)[0], reply
 
     def pool_is_crowded(self) -> bool:
         """Then a freed block is soon reused."""
@@ -137,7 +142,6 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
             with self.session.reporting:
                 for new in output.scheduled_new_reqs:
                     self.session.count_start(self._states[new.req_id], new.num_computed_tokens)
-                self.session.report()
 
     def _add(self, job: common.TransferJob) -> None:
         offer, source = job.dst_spec, job.src_spec
@@ -162,7 +166,8 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
         with self._contained:
             self.session.eraser.apply()  # An idle engine asks only this when it wakes.
         has_stores = self._batches.pending or self._spills.has_work
-        return self._must_assign() or has_stores or super().has_pending_push_work()
+        has_counts = self.session.misses.awaits_keeper
+        return self._must_assign() or has_stores or has_counts or super().has_pending_push_work()
 
     def reset_and_erase(self) -> bool:
         """An external reset, or a pause that clears the caches. A sleep doesn't come here."""

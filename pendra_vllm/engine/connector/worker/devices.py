@@ -11,8 +11,8 @@ from vllm.utils.cpu_resource_utils import parse_id_list
 from vllm.v1.kv_offload.cpu.platforms.factory import get_device_runtime
 
 from ....faults import Contained
-from ....transfer.cpu import CpuRuntime
 from ....transfer.device import Device, Gpu
+from ....transfer.kernels.cpu import CpuRuntime
 
 
 def numa_node_of(index: int) -> int | None:

@@ -24,7 +24,7 @@ from ....ipc.home import Home, own_variables
 from ....rules.keys import slot_size
 from ....rules.units import GB
 from ....transfer.copier import Copier
-from ....transfer.cpu import leave_model_core
+from ....transfer.kernels.cpu import leave_model_core
 from ....transfer.mappings import Mappings
 from ....transfer.plan import PoolPages
 from ....transfer.ring import Ring

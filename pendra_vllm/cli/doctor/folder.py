@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .. import host
-from ..admin.config import chosen_sizes
-from ..admin.effect import InEffect
-from ..rules.units import MIB, show_size
-from ..tiers.disk.folder import SUBFOLDER
+from ... import host
+from ...admin.config import chosen_sizes
+from ...admin.effect import InEffect
+from ...rules.units import MIB, show_size
+from ...tiers.disk.folder import SUBFOLDER
 from .finding import Finding
 
 _NETWORK = ("nfs", "cifs", "smb", "ceph", "lustre", "gpfs", "beegfs", "gluster", "9p", "fuse")

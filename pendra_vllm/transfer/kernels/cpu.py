@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import torch
 
-from .runtime import Addresses
+from ..runtime import Addresses
 
 MIN_BYTES_PER_THREAD = 8 << 20
 MAX_THREADS = 16

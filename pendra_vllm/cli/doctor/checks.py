@@ -12,17 +12,17 @@ from pathlib import Path
 
 import psutil
 
-from .. import SUPPORTED_VLLM, host
-from ..admin.config import chosen_sizes, show_value
-from ..admin.control import fetch_status
-from ..admin.effect import InEffect, in_effect, keepers_memory
-from ..ipc.home import Home
-from ..rules import budgets
-from ..rules.settings import SettingsError
-from ..rules.units import printable, show_size
-from .doctor_folder import check_folder
+from ... import SUPPORTED_VLLM, host
+from ...admin.config import chosen_sizes, show_value
+from ...admin.control import fetch_status
+from ...admin.effect import InEffect, in_effect, keepers_memory
+from ...ipc.home import Home
+from ...rules import budgets
+from ...rules.settings import SettingsError
+from ...rules.units import printable, show_size
+from ..output import console
 from .finding import Finding
-from .output import console
+from .folder import check_folder
 
 _LOAD_PLUGIN = """
 from vllm.plugins import load_general_plugins

@@ -1,0 +1,1 @@
+"""`pendra-vllm doctor`: checks the install and the host."""
