@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
     @property
     def size(self) -> str:
-        return show_size(self.size_bytes, decimal=self.tier == "disk")
+        return show_size(self.size_bytes)
 
 
 class Note(NamedTuple):
@@ -82,8 +82,8 @@ def _limits(advice: p.Advice, table: list[Row]) -> Iterator[Note]:
     if 0 < advice.disk_bytes <= memory and added < WORTH_A_CHANGE:
         yield Note(
             "disk_too_small",
-            f"The disk cap, {show_size(advice.disk_bytes, decimal=True)}, is too small to add to "
-            f"RAM: it repeats the pool and RAM, which hold {show_size(memory, decimal=True)}. "
+            f"The disk cap, {show_size(advice.disk_bytes)}, is too small to add to "
+            f"RAM: it repeats the pool and RAM, which hold {show_size(memory)}. "
             "It helps mostly after a restart. For more, raise disk_cap well past that.",
         )
     if advice.disk_bytes and (advice.write_share < 1 or advice.unwritten_blocks):

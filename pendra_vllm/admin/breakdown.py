@@ -57,7 +57,7 @@ def rows(tiers: dict[str, TierStatus], unified_memory: bool) -> list[Row]:
         named["ram"] = "Memory", _together(named.pop("gpu")[1], tiers["ram"])
     found = []
     for tier, (name, of) in named.items():
-        sizes = [show_size(x, decimal=tier == "disk") for x in (of.held_bytes, of.limit_bytes)]
+        sizes = [show_size(x) for x in (of.held_bytes, of.limit_bytes)]
         hits = "-" if of.lookups is None else f"{of.hits:,} of {of.lookups:,}"
         cells = [show_count(of.reused_tokens), *sizes, hits, show_seconds(of.saved_seconds)]
         found.append(Row(tier, name, cells, of))

@@ -79,8 +79,5 @@ def tenant(row: p.Held) -> str:
 
 def cells(row: p.Held) -> list[str]:
     """One for each heading."""
-    sizes, decimal = (row.size, row.kept, *row.by_age), row.tier == "disk"
-    return [
-        breakdown.NAMES[row.tier],
-        *(show_size(x, decimal=decimal) if x else "0" for x in sizes),
-    ]
+    sizes = (show_size(size) if size else "0" for size in (row.size, row.kept, *row.by_age))
+    return [breakdown.NAMES[row.tier], *sizes]

@@ -48,7 +48,7 @@ def _print(status: p.Status | NoKeeper, out: Console) -> None:
             out.print(f"  {row.share:6.1%} {row.reason}: {row.meaning}", soft_wrap=True)
     notes.append(f"Cache folder: {status.cache_dir}")
     for folder, size in status.other_folders.items():
-        notes.append(f"An earlier one still holds {show_size(size, decimal=True)}: {folder}")
+        notes.append(f"An earlier one still holds {show_size(size)}: {folder}")
     if status.pending_writes:
         notes.append(f"{status.pending_writes:,} blocks are waiting to be written.")
     if lost := status.divergence_lost_tokens:

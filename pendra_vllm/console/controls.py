@@ -51,7 +51,7 @@ def _relabelled(problem: str) -> str:
 
 
 def _limit(key: str, effect: InEffect) -> str:
-    """A running keeper's own figure, so that it agrees with the breakdown."""
+    """A running keeper's own figure. The disk's is in the units that drives are sold in."""
     status, is_disk = effect.status, key == "disk_cap"
     if key not in _TIERS or (effect.file_problem and not status):
         return ""
