@@ -147,7 +147,7 @@ def test_the_figures_are_live_and_names_stay_text(server, url, page):
         server.complete(tokens)
     for tier, name in (("gpu", "GPU pool"), ("ram", "RAM"), ("disk", "Disk")):
         expect(cells(page, name).first).to_have_text(f"{server.reused()[tier]:,.0f}")
-    expect(cells(page, "Disk").nth(2)).to_have_text("4 GB")
+    expect(cells(page, "Disk").nth(2)).to_have_text("3.7 GiB")
     expect(cells(page, "RAM").last).to_have_text(re.compile(r"\d s$"))
     expect(page.locator("#divergences tbody tr").first).to_contain_text("1,030")
     expect(page.locator("#engines")).to_contain_text("<img src=x onerror=alert(1)>")
@@ -367,7 +367,7 @@ def test_a_bad_line_in_the_file_leaves_the_figures_up(shared_host, shared_url, e
     shared_host.home.settings_file.write_text("disk_cap = lots")
     page.reload()
     expect(page.locator("#file-problem")).to_contain_text("disk_cap = 'lots'")
-    expect(cells(page, "Disk").nth(2)).to_have_text("4 GB")
+    expect(cells(page, "Disk").nth(2)).to_have_text("3.7 GiB")
     expect(page.locator("#mode [aria-pressed=true]")).to_have_count(0)
     # Its loss can't be told, so it could delete copies unasked.
     address, token = shared_url.split("#token=")

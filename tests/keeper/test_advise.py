@@ -45,7 +45,7 @@ def test_it_says_when_the_disk_cap_is_too_small_to_add_to_ram(host):
     host.start_keeper(PENDRA_KV_RAM="64MiB")
     assert "disk_too_small" not in said(host)
     host.run("config", "set", "disk_cap", "50MB")
-    assert "50 MB, is too small to add to RAM" in said(host)["disk_too_small"]
+    assert "47.7 MiB, is too small to add to RAM" in said(host)["disk_too_small"]
 
 
 def test_it_says_when_the_write_budget_binds(host):

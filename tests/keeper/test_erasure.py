@@ -251,6 +251,6 @@ def test_a_change_says_what_it_deletes_and_asks_at_a_terminal(host, tmp_path):
     assert "about 1 MiB in RAM" in at_a_terminal(b"n\n", "ram", "off").stdout
     assert host.home.read_file() == {"disk_cap": "4GB"} and host.files()
     assert "deletes" not in at_a_terminal(b"", "ttl", "48h").stdout
-    assert "1.1 MB on disk" in at_a_terminal(b"", "mode", "memory", "--yes").stdout
+    assert "1 MiB on disk" in at_a_terminal(b"", "mode", "memory", "--yes").stdout
     assert "1 MiB in RAM" in at_a_terminal(b"y\n", "mode", "off").stdout
     eventually(lambda: not host.files() and not host.status().tiers["ram"].held_bytes)
