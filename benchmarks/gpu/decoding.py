@@ -21,6 +21,7 @@ GAPS, PREEMPTIONS = "vllm:inter_token_latency_seconds", "vllm:num_preemptions_to
 class Round(NamedTuple):
     rate: float  # Tokens a second, with all the streams' arrivals and ends.
     gap: float  # The mean between two tokens of a stream, in ms, by vLLM's own count.
+    preempted: float
 
 
 def decode(contender: Contender, size: Size, number: int) -> Round:
@@ -33,11 +34,10 @@ def decode(contender: Contender, size: Size, number: int) -> Round:
     tokens = reply.json()["usage"]["completion_tokens"]
     measure.require(tokens == size.streams * size.new_tokens, f"{contender.name} stopped early")
     counts = {name: n - before.get(name, 0) for name, n in contender.server.metrics().items()}
-    if counts[PREEMPTIONS]:
-        print(f"{contender.name} preempted {counts[PREEMPTIONS]:.0f} streams.")
     contender.finish_writes()  # Or they would slow the next one's turn.
     contender.free_disk()
-    return Round(tokens / seconds, 1000 * counts[f"{GAPS}_sum"] / counts[f"{GAPS}_count"])
+    gap = 1000 * counts[f"{GAPS}_sum"] / counts[f"{GAPS}_count"]
+    return Round(tokens / seconds, gap, counts[PREEMPTIONS])
 
 
 class Decoding:
@@ -69,6 +69,8 @@ class Decoding:
             ],
             ["between tokens, ms", *(measure.spread(values, ".2f") for values in gaps)],
         )
+        most = max(each.preempted for round in self._rounds for each in round.values())
+        print(f"Streams preempted in a round: at most {most:.0f}.")
         print(f"Median (least-most) of {len(self._rounds)} interleaved rounds.")
         if ours := ratios.get(Pendra.name):
             verdict = "met" if statistics.median(ours) >= TARGET else "missed"

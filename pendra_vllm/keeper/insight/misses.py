@@ -62,8 +62,11 @@ class Misses:
         """From the last to the first: a key that has been forgotten goes with those after it."""
         ids, reasons, later = ids_of(namespace, keys), list[Reason](), Reason.NEW
         saved = self._store.contains(namespace, keys)
+        held, serials = self._in_ram(namespace, keys), self._seen.serials(ids)
+        if not (any(held) or any(saved) or max(serials, default=-1) >= 0):
+            return [later] * len(keys)
         readable = self._store.contains(namespace, keys, readable=True) if any(saved) else saved
-        places = self._in_ram(namespace, keys), saved, readable, ids, self._seen.serials(ids)
+        places = held, saved, readable, ids, serials
         for in_ram, is_saved, is_readable, id, serial in reversed(list(zip(*places, strict=True))):
             if in_ram or is_saved:
                 barred = Reason.PRIVATE if not may_read else Reason.LOAD_FAILED
