@@ -18,6 +18,7 @@ from pendra_vllm.rules.privacy import Policy, Reach
 from pendra_vllm.rules.units import GIB, PAGE
 from pendra_vllm.tiers.base import Extent, Outcome, Write
 from pendra_vllm.tiers.context import Context, TierStats
+from pendra_vllm.tiers.kept import Kept
 
 LAYOUT = SlotLayout("trace", "trace", "trace", (PAGE,))
 
@@ -44,6 +45,7 @@ class Disk:
 
     def __init__(self, clock: Callable[[], float], daily_blocks: float, cap: int = 0) -> None:
         self.limit = (cap * PAGE or 2**60) if daily_blocks else 0
+        self.kept = Kept()
         self.budget = WriteBudget(daily_blocks)
         self.saved: OrderedDict[bytes, Extent] = OrderedDict()
         self.ending: list[Write] = []

@@ -43,10 +43,12 @@ def _has_seen_enough(advice: p.Advice) -> bool:
 
 
 def rows(advice: p.Advice) -> list[Row]:
-    """None for a tier that is off, and none at all from too little traffic."""
+    """None for a tier that is off, and none at all from too little traffic or under a cap."""
     found = []
     for tier, size in (("ram", advice.ram_bytes), ("disk", advice.disk_bytes)):
-        for each in advice.forecasts if size and _has_seen_enough(advice) else ():
+        for each in (
+            advice.forecasts if size and _has_seen_enough(advice) and not advice.capped else ()
+        ):
             own, other = (each.ram, each.disk) if tier == "ram" else (each.disk, each.ram)
             if other == 1:
                 found.append(Row(tier, own, int(own * size), each.reuse, each.from_memory))
@@ -72,6 +74,12 @@ def _limits(advice: p.Advice, table: list[Row]) -> Iterator[Note]:
             f"Too little traffic to tell: {advice.requests:,} requests and "
             f"{advice.sampled_blocks:,} sampled blocks since the keeper started or a size changed. "
             f"It takes {LEAST_REQUESTS:,} and {LEAST_SAMPLED_BLOCKS:,}.",
+        )
+    if advice.capped:
+        yield Note(
+            "tenant_cap",
+            f"A tenant has met tenant_cap ({', '.join(NAMES[x] for x in advice.capped)}), so "
+            "there is no forecast. A higher cap or a larger tier gives it more.",
         )
     for tier, size in (("ram", advice.ram_bytes), ("disk", advice.disk_bytes)):
         if not size:

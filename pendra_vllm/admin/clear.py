@@ -32,10 +32,11 @@ def _ask_keeper(home: Home, request: p.Clear) -> p.Cleared:
 
 def namespaces_in_use(home: Home) -> list[str]:
     """Raises if a running engine hasn't said which is its own."""
+    starting = set(home.running_engines("starting").values())  # First, as the engine goes on.
     found = inventory.fetch(home, p.Clear(namespace=""))  # Which lists nothing.
     attached = set(map(home.engine_file, found.engines))
     unknown = {pid for file, pid in home.running_engines().items() if file not in attached}
-    if pids := sorted(unknown | set(map(str, found.starting))):
+    if pids := sorted(starting | unknown | set(map(str, found.starting))):
         raise OSError(
             f"Nothing was erased: the engine with pid {', '.join(pids)} is still starting, or has "
             "no keeper, so nobody can tell which copies it will use."

@@ -1,6 +1,7 @@
 """A running vLLM server, as `probe`, `explain` and `warm` reach it."""
 
 import contextlib
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,8 @@ import httpx
 
 from ..rules.settings import unquote
 from .output import InputError
+
+_JSON = {"Content-Type": "application/json"}
 
 
 class ServerError(OSError):
@@ -41,7 +44,8 @@ class Remote:
     def stream(self, path: str, body: object = None) -> Iterator[httpx.Response]:
         """A POST if there is a body."""
         try:
-            with self._http.stream("GET" if body is None else "POST", path, json=body) as response:
+            method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+            with self._http.stream(method, path, content=content, headers=_JSON) as response:
                 if response.status_code in (401, 403):
                     raise ServerError(f"{self.url} wants an API key: --api-key or VLLM_API_KEY.")
                 if not response.is_success:

@@ -36,11 +36,15 @@ class Warmer:
     salt: str | None
     as_system: bool
 
-    def _request(self, saved: Saved, server: ServersTokenizer) -> tuple[str, Body]:
-        body = saved.body
-        if self.as_system and isinstance(text := body.get("prompt"), str):
-            turns = [{"role": "system", "content": text}, {"role": "user", "content": "."}]
-            body = body | {"prompt": None, "messages": turns}
+    def _bodies(self, body: Body) -> list[Body]:
+        """A hybrid saves its state where a prompt branches, so a system message goes twice."""
+        if not (self.as_system and isinstance(text := body.get("prompt"), str)):
+            return [body]
+        turns = ([("system", text), ("user", word)] for word in ("Hello", "Why"))
+        chats = ([{"role": role, "content": said} for role, said in own] for own in turns)
+        return [body | {"prompt": None, "messages": chat} for chat in chats]
+
+    def _request(self, saved: Saved, body: Body, server: ServersTokenizer) -> tuple[str, Body]:
         body = server.as_served(body)
         path, names = "/v1/chat/completions" if "messages" in body else "/v1/completions", RENDERING
         if SAVED in body:
@@ -56,7 +60,8 @@ class Warmer:
     def _warm(self, saved: Saved, server: ServersTokenizer) -> Body:
         """What was kept of it, or a problem."""
         try:
-            reply = self.remote.field(*self._request(saved, server), None)
+            for body in self._bodies(saved.body):
+                reply = self.remote.field(*self._request(saved, body, server), None)
         except ServerError as error:
             return {"problem": str(error)}
         kept = (reply.get(PARAMS) or {}).get(KEPT) if isinstance(reply, dict) else None
@@ -95,7 +100,7 @@ class Warmer:
             if self.seconds and (most := max(kept["ram"], kept["disk"])) < kept["tokens"]:
                 problems.append(
                     f"{saved.place}: only {most:,} of its {kept['tokens']:,} tokens are kept. What "
-                    "may be kept, a quarter of each tier, is full or off: see `pendra-vllm ls`"
+                    "may be kept, a quarter of each tier, is full or off: see `ls` and `status`"
                 )
         seconds = min(lengths, default=0)
         if as_json:

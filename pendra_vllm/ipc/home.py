@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import os
 import re
+import secrets
 import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -183,10 +184,19 @@ class Home:
         """A running engine keeps it locked, so that `clear` knows of one with no keeper."""
         return self.state / f"engine-{host_id()}-{_short(engine_id.encode())}.lock"
 
-    def running_engines(self) -> dict[Path, str]:
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Around a worker's start, so that `clear --stale` knows of an engine on its way."""
+        self.create()
+        with locked(file := self.state / f"starting-{host_id()}-{secrets.token_hex(8)}.lock"):
+            file.write_text(str(os.getpid()))
+            yield
+            file.unlink(missing_ok=True)
+
+    def running_engines(self, kind: str = "engine") -> dict[Path, str]:
         """The file of each, and its pid. Those of engines that were killed are deleted."""
         found = {}
-        for file in self.state.glob(f"engine-{host_id()}-*.lock"):
+        for file in self.state.glob(f"{kind}-{host_id()}-*.lock"):
             with contextlib.suppress(FileNotFoundError):
                 if _is_locked(file):
                     found[file] = file.read_text()

@@ -495,6 +495,7 @@ class Advice(Message):
     spare_bytes: int  # What RAM could take, whatever its share.
     write_share: float  # Of the traffic, that the write budget takes just now.
     unwritten_blocks: int  # For lack of that budget.
+    capped: list[str]  # The tiers in which a tenant has met its cap, which the shadows lack.
 
 
 class Map(Message):

@@ -120,9 +120,8 @@ class Service:
         if isinstance(request, p.Unkeep):
             keeps.release(pool.layout.namespace, request)
             return p.Done()
-        kept = keeps.keep(pool.layout, request)
-        kept.seconds = min(kept.seconds, self.governor.settings.ttl)
-        return kept
+        request.seconds = min(request.seconds, self.governor.settings.ttl)
+        return keeps.keep(pool.layout, request)
 
     def _defer(self, peer: Peer, id: int, reply: Deferred) -> None:
         self._deferred[reply] = peer, id

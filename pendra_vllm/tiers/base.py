@@ -3,7 +3,7 @@
 RAM is no such store: each transfer is staged through its slots.
 """
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from ..rules.keys import SlotLayout
+from .kept import Kept
 
 
 class Outcome(Enum):
@@ -80,6 +81,8 @@ class StoreStatus(NamedTuple):
 class Store(Protocol):
     """It owns its threads, its caps and its write budget, and tells the journal of each change."""
 
+    kept: Kept  # It evicts these last.
+
     @property
     def limit(self) -> int: ...
 
@@ -90,6 +93,10 @@ class Store(Protocol):
     @property
     def write_share(self) -> float:
         """The share of the traffic that its write budget can take just now."""
+
+    @property
+    def write_room(self) -> float:
+        """The bytes that it can be expected to take just now."""
 
     @property
     def has_work(self) -> bool:
@@ -120,12 +127,10 @@ class Store(Protocol):
     def touch(self, namespace: str, keys: Sequence[bytes]) -> None:
         """One prompt's blocks are in use, so they are the last to be evicted."""
 
-    def discard(
-        self, namespace: str, keys: Sequence[bytes], cause: str, spared: Container[bytes] = ()
-    ) -> None:
-        """With the rest of their extents, but for an extent with a key that is `spared`."""
+    def discard(self, namespace: str, keys: Sequence[bytes], cause: str) -> None:
+        """With the rest of their extents. What is kept stays, unless the cause is "damaged"."""
 
-    def holdings(self, kept: Mapping[str, Container[bytes]]) -> Iterator[Holding]:
+    def holdings(self) -> Iterator[Holding]:
         """All that it has, in any place. Safe to go on with after a change."""
 
     def erase(self, erasure: Erasure) -> None:

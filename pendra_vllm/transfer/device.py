@@ -34,11 +34,13 @@ class Device:
         cores: Collection[int] = (),
         neighbours: int = 1,
         index: int = 0,
+        has_triton: bool = True,
     ) -> None:
         """`cores` are those of `numa_node`. `neighbours` counts the host's ranks, this one too."""
         self.runtime, self.neighbours = runtime, neighbours
         self.numa_node, self.cores, self._entered = numa_node, cores, threading.local()
         self.index = index  # Torch's, which counts only the devices visible to this process.
+        self.has_triton = has_triton
         threads = min(HOST_COPY_THREADS, os.cpu_count() or 1)
         self._host = CpuEngine(threads, lambda: threads, True, self._move_to_cores)
 
@@ -96,7 +98,7 @@ class Gpu(Device):
         is_small = all(page.shape[1] < SMALL_PAGE_BYTES for page in pages)
         is_aligned = not any((x.data_ptr() | x.stride(0) | x.shape[1]) % 16 for x in pages)
         is_nvidia = pages[0].is_cuda and torch.version.cuda and hasattr(engine, "config")
-        if pinned and is_small and is_aligned and is_nvidia:
+        if pinned and is_small and is_aligned and is_nvidia and self.has_triton:
             from .kernels import small_pages
 
             engine.config = dataclasses.replace(engine.config, copy_fn=small_pages.copy)

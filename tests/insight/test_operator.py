@@ -78,7 +78,7 @@ def test_warm_sends_each_kind_of_prompt_as_its_traffic_will(server, tmp_path):
         return sum(x["kept_bytes"] for x in server.host.json("ls")["copies"] if x["tier"] == "ram")
 
     server.host.settle()
-    assert kept() == result["tokens"] // 32 * BLOCK_BYTES > 0
+    assert kept() // BLOCK_BYTES - result["tokens"] // 32 in (0, 1), "the text went twice"
     server.reset_pool()
     for body in (chat("Chat"), chat("Batch", cache_salt="s"), chat("Messages"), chat("Text")):
         usage = server.post("/v1/chat/completions", body | {"max_tokens": 1}).json()["usage"]

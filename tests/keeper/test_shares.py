@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from pendra_vllm.admin import control, inventory
+from pendra_vllm.admin import advice, control, inventory
 from pendra_vllm.ipc import protocol as p
 from pendra_vllm.rules.keys import salt_digest
 from pendra_vllm.rules.privacy import Reach
@@ -70,6 +70,7 @@ def test_a_flood_evicts_nothing_of_a_tenant_within_its_share(host, engine, cap, 
     assert held(host, "quiet") == {"ram": left, "disk": left}
     most = BLOCKS * host.home.settings({}).tenant_share
     assert all(most * 0.8 < blocks - left <= most for blocks in held(host).values())
+    assert not left or advice.notes(advice.fetch_advice(host.home))[1].code == "tenant_cap"
     assert engine.loads_right(keys_of((salt, "document", 8), 24))
 
 
@@ -146,9 +147,10 @@ def test_ls_and_a_stale_clear_with_a_keeper_and_without(host, engine):
 
     files = host.files()
     rehearsed = host.json("clear", "--stale", "--dry-run")
-    with Borrower(host, "starting", attach=False):
-        refused = host.run("clear", "--stale", check=False)
-    assert (refused.returncode, "is still starting" in refused.stderr) == (1, True)
+    for starting in (host.home.starting, lambda: Borrower(host, "unnamed", attach=False)):
+        with starting():
+            refused = host.run("clear", "--stale", check=False)
+        assert (refused.returncode, "is still starting" in refused.stderr) == (1, True)
     assert (host.files(), held(host)) == (files, {"ram": 32, "disk": 32})
     done = host.json("clear", "--stale")
     assert (done["ram_bytes"], done["disk_bytes"]) == (8 * BLOCK, rehearsed["disk_bytes"])
@@ -176,3 +178,38 @@ def test_an_inventory_of_many_tenants_stays_short_and_adds_up(host, engine):
         engine.store(keys_of(number, 1), salt=str(number))
     rows = inventory.fetch(host.home, p.Clear()).rows
     assert (len(rows), rows[-1].salt, sum(x.size for x in rows)) == (201, None, 300 * BLOCK)
+
+
+def test_a_kept_file_outlasts_hits_on_all_the_others(host, engine):
+    keep(engine, SYSTEM)
+    store(host, engine, SYSTEM, salt="quiet")
+    others = [keys_of(number, 16) for number in range(6)]
+    for keys in others:
+        store(host, engine, keys)
+    for keys in others:
+        engine.use(keys)
+    store(host, engine, keys_of("one more", 16))
+    assert (held(host, "quiet")["disk"], host.status().evictions["disk"]["full"] > 0) == (24, True)
+
+
+def test_a_keep_promises_no_more_than_the_ttl_and_the_write_budget_allow(host, engine):
+    set_to(host, ttl="0.3s")
+    keep(engine, keys_of("long", 32), seconds=1e9)
+    eventually(lambda: keep(engine, SYSTEM, "next") == (24, 24))
+    set_to(host, ttl="1h", disk_writes="1KB")
+    eventually(lambda: keep(engine, keys_of("unwritten", 8), "last") == (8, 0))
+
+
+def test_a_tenant_that_waits_for_its_share_holds_up_no_other(host, engine):
+    set_to(host, tenant_cap="25%", mode="memory")
+
+    def reserve(name, salt):
+        span = p.Span(keys_of(name, 32), Reach.RAM, 1, 0, salt_digest(salt))
+        return engine.connection.request(p.Reserve([span]))
+
+    first, granted = reserve("first", "flood")
+    assert isinstance(granted.result(5), p.Granted)
+    waiting = reserve("second", "flood")[1]
+    assert isinstance(reserve("other", "quiet")[1].result(5), p.Granted) and not waiting.done()
+    engine.connection.notify(p.Release(first, True))
+    assert isinstance(waiting.result(5), p.Granted)

@@ -131,6 +131,7 @@ def test_row(host, row):
         host.settle()
         server.reset_pool()
         assert from_tier(server, row.ask, "ram").agrees_with(cold)
+        server.check_token_sum()
 
         # With RAM full, a private prompt gets there only from the pool, with no request.
         for number in range(4):

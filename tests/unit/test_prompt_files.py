@@ -137,6 +137,8 @@ def test_each_way_to_save_several_requests_gives_the_same(tmp_path, text, encodi
     [
         ('["a", "b"]', ["a", "b"]),
         ('{"prompt": [[1, 2], [3]]}', [[1, 2], [3]]),
+        ('{"url": "/v1/completions", "body": {"prompt": ["a", "b"]}}', ["a", "b"]),
+        ('{"like": this} is how to answer', ['{"like": this} is how to answer']),
         ("[1, 2]", [[1, 2]]),
         ('"Quoted," she said.\n', ['"Quoted," she said.']),
         ("1 2 3", ["1 2 3"]),
@@ -151,6 +153,7 @@ def test_prompts_saved_alone_or_as_text(tmp_path, text, prompts):
     [
         ('{"prompt": "a"}\n{"prompt": "b"', "isn't JSON requests: .* line 2"),
         ('{"prompt": "a"}\n\n{"text": "b"}', "line 3 has no `messages`"),
+        ('{"url": "/v1/embeddings", "body": {"input": "a"}}', "no request to generate"),
         ("", "holds no UTF-8 text"),
         ("[]", "has no `messages`"),
         ("[" * 100_000, "isn't JSON requests"),

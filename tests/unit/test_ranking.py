@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from pendra_vllm.rules.worth import Kind, Part
+from pendra_vllm.rules.worth import Kind, LifeTable, Part
 from pendra_vllm.tiers.disk.order import Order
 from pendra_vllm.tiers.history import Use
-from pendra_vllm.tiers.ram.ranking import Ranked, Ranking
+from pendra_vllm.tiers.ram.ranking import KEPT, Ranked, Ranking
 
 
 def density(kind, seconds):
@@ -59,3 +59,11 @@ def test_the_disks_order_is_that_of_a_list(seed, monkeypatch):
         model = [other for other in model if other is not run]
         model = [run] * (place == "first") + model + [run] * (place == "last")
         assert (list(order), run in order) == (model, place != "out")
+
+
+def test_what_is_kept_is_never_lowest_and_goes_last_under_pressure():
+    ranking, (kept, newer) = Ranking(LifeTable()), (Ranked(), Ranked())
+    ranking.put([kept], Use(None, 0, 0), KEPT)
+    ranking.put([newer], Use(None, 1, 1))
+    assert [cohort.items for _, cohort in ranking.lowest_first(1000)] == [[newer]]
+    assert [cohort.items for cohort in ranking.oldest_first(kept_last=True)] == [[newer], [kept]]

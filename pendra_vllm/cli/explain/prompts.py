@@ -14,6 +14,10 @@ from .messages import Body, from_messages, is_messages_request
 
 MAX_FILE_BYTES, MAX_MANY_BYTES = 16 * MIB, 256 * MIB
 _DECODER, _NOT_SPACE = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")  # `cat` leaves marks inside.
+_GENERATES, _POOLING_FIELDS = (
+    re.compile("completions|messages|responses"),
+    {"encoding_format", "dimensions"},
+)
 _OPENS_AS_AN_OBJECT = re.compile(rb"""(\xef\xbb\xbf)?[\s\[]*\{\s*["']""")
 
 
@@ -70,6 +74,8 @@ def _values(raw: bytes) -> Iterator[tuple[Any, int, str]]:
 
 def _requests_in(value: Any) -> list[Any]:
     """A list is one prompt if it holds messages or tokens. A request may hold several."""
+    if isinstance(value, dict) and isinstance(value.get("body"), dict):
+        return [value | {"body": body} for body in _requests_in(value["body"])]
     if isinstance(value, dict) and isinstance(value.get("prompt"), list):
         return [value | {"prompt": prompt} for prompt in _requests_in(value["prompt"])]
     first = value[0] if isinstance(value, list) and value else 0
@@ -83,7 +89,7 @@ def read_all(path: Path) -> list[Saved]:
     try:
         values = [(_requests_in(value), line, text) for value, line, text in _values(raw)]
     except (ValueError, RecursionError) as error:
-        if _looks_like_json(raw, path):
+        if _looks_like_json(raw, path) and path.suffix.lower() not in (".txt", ".md"):
             raise InputError(f"{path} isn't JSON requests: {error}.") from error
         values = []
     if len(values) > 1 and not _looks_like_json(raw, path):  # Numbers or quotes, in a text.
@@ -95,7 +101,12 @@ def read_all(path: Path) -> list[Saved]:
         for number, request in enumerate(requests, 1):
             place = f"{path}, line {line}" if len(values) > 1 else str(path)
             place += f", prompt {number}" * (len(requests) > 1)
-            found.append(Saved(_as_body(request, place), place, is_private))
+            found.append(Saved(body := _as_body(request, place), place, is_private))
+            route = request.get("url") if isinstance(request, dict) else None
+            if _POOLING_FIELDS & body.keys() or not _GENERATES.search(str(route or "responses")):
+                raise InputError(
+                    f"{place} is no request to generate text, and the others are private."
+                )
     return found or [Saved({"prompt": _as_text(raw, path)}, str(path), is_text=True)]
 
 
@@ -129,7 +140,8 @@ def _as_request(body: Body, path: Path | str) -> Body:
         turns = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
         if system := body.get("system") or body.get("instructions"):
             turns = [{"role": "system", "content": system}, *turns]
-        tools = {"tools": list(map(_as_function, body["tools"]))} if body.get("tools") else {}
+        functions = [x for x in body.get("tools") or () if x.get("type", "function") == "function"]
+        tools = {"tools": list(map(_as_function, functions)) or None} if "tools" in body else {}
         return body | tools | {"messages": [each for turn in turns for each in _as_chat(turn)]}
     if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
         prompt = prompt[0]

@@ -22,6 +22,7 @@ from ..connector.spec import PendraSpec
 from ..connector.worker.pages import find_pages
 from ..connector.worker.side import WorkerSide
 from ..frontend.arguments import complete_transfer_config
+from ..identity.namespace import WorkerReport
 from ..telemetry.metrics import DEFINITIONS, KeeperMetrics
 from . import core, worker
 from .scheduler import PendraScheduler
@@ -78,6 +79,12 @@ class PendraConnector(Connector):
     @classmethod
     def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> OffloadPromMetrics:
         return _Metrics(*args, **kwargs)
+
+    def get_handshake_metadata(self) -> WorkerReport:
+        report = super().get_handshake_metadata()  # By now, its keeper knows of it.
+        with contextlib.suppress(OSError):
+            worker.starting.close()
+        return report
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from ...ipc.home import Home
 from ..connector.jobs import Step
 from ..connector.worker.room import make_room
 from ..identity.weights import LoadedWeights
@@ -13,6 +14,7 @@ from .core import children_of
 from .wraps import require, wrap
 
 loading = LoadedWeights()  # The latest worker's. vLLM's loaders don't say whom they load for.
+starting = contextlib.ExitStack()  # Until the connector's handshake.
 
 
 def watch_start(worker: Any) -> None:
@@ -21,6 +23,8 @@ def watch_start(worker: Any) -> None:
 
     global loading
     loading = worker.pendra_weights = LoadedWeights(worker)
+    with contextlib.suppress(OSError):
+        starting.enter_context(Home.from_environ().starting())
     require(loaders.ShardedStateLoader, "_render_default_pattern")
 
     @wrap(loaders.DefaultModelLoader, "_prepare_weights")

@@ -66,14 +66,14 @@ class Incompatible:
         described = {name: descriptions.read(self._home, name) for name in largest}
         self._others = {name: x.blocks if x else self._own for name, x in described.items()}
         for name in () if self._has_told else largest:
-            is_used = any(layout.namespace == name for layout in inventory.in_use)
+            advice = f"`pendra-vllm clear --stale --model {layouts[name].name}` erases them"
+            if any(layout.namespace == name for layout in inventory.in_use):
+                advice = "Another engine uses them"
             logger.info(
                 "Pendra holds copies of this model that this engine can't use, %s: %s. %s.",
                 show_in_tiers(sizes[name]["ram"], sizes[name]["disk"]),
                 printable(descriptions.what_differs(self._home, layouts[name], own)),
-                "Another engine uses them"
-                if is_used
-                else "`pendra-vllm clear --stale` erases them",
+                printable(advice),
             )
         self._has_told = True
 

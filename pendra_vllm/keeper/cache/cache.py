@@ -70,7 +70,7 @@ class Cache:
         """Call after anything that may have freed a slot or finished a job."""
         self.keeps.advance()
         self.leases.advance()
-        self.write_behind.advance(is_stopping or self.leases.short_of_room)
+        self.write_behind.advance(is_stopping or self.leases.wants_slots)
         self.leases.advance()  # The write-behind may have let slots go.
         if not self.ram.is_shrinking:
             self.ram.trim()
@@ -168,7 +168,7 @@ class Cache:
     ) -> list[int]:
         """Offers what is worth a write. Returns the places of those that RAM lacks."""
         write_behind, keys, namespace = self.write_behind, request.keys, pool.layout.namespace
-        saved, kept = self.store.contains(namespace, keys), self.keeps.saved.keys.get(namespace, ())
+        saved, kept = self.store.contains(namespace, keys), self.store.kept.keys.get(namespace, ())
         # What it computed has been offered already, if any of that was skipped.
         end = request.reused if write_behind.has_skipped(request.tag) else len(blocks)
         self.stats.seen.left(namespace, keys[end:], Reason.NOT_SAVED)

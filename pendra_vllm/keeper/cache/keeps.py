@@ -1,7 +1,6 @@
 """Keeps prompts from eviction for a while, under a name each. The keeper's loop owns it.
 
-RAM passes over them. The store needs no word of it: they are touched long before they would leave.
-Neither holds against memory pressure, the ttl or an erasure.
+Each tier passes over its kept keys. Memory pressure, the ttl and an erasure don't.
 """
 
 import math
@@ -18,8 +17,7 @@ from ...tiers.ram.tier import RamTier
 from .write_behind import WriteBehind
 
 MAX_KEEPS = 16_384
-REVIEW_SECONDS = 0.5
-TOUCHES_A_TURNOVER = 8
+REVIEW_SECONDS = 0.5  # Between two, at least.
 
 
 @dataclass(eq=False)
@@ -34,16 +32,16 @@ class Keeps:
     def __init__(
         self, ram: RamTier, store: Store, write_behind: WriteBehind, context: Context
     ) -> None:
-        self.saved = Kept()
         self.chores = Slices()
         self._ram, self._store, self._write_behind = ram, store, write_behind
-        self._clock, self._stats = context.clock, context.stats
+        self._clock = context.clock
         self._keeps: dict[tuple[str, str], _Keep] = {}  # By namespace and name, oldest first.
         self._unsaving: list[tuple[str, list[bytes]]] = []  # Invalidated, but still being written.
-        self._reviewed_at, self._written_then = -math.inf, 0
+        self._reviewed_at, self._next_end = -math.inf, math.inf
+        self._limits: tuple[float, ...] = ()  # At the last review.
 
     def _room(self, tier: Kept, salt: bytes) -> float:
-        limit = self._store.limit if tier is self.saved else self._ram.limit
+        limit = self._store.limit if tier is self._store.kept else self._ram.limit
         return tier.room(salt, limit, self._ram.tenant_share)
 
     def keep(self, layout: SlotLayout, request: p.Keep) -> p.Kept:
@@ -55,10 +53,21 @@ class Keeps:
             return p.Kept(0, 0, 0)
         keep = self._keeps.setdefault(name, _Keep(layout, request.salt))
         keep.until = max(keep.until, self._clock() + request.seconds)
+        self._next_end = min(self._next_end, keep.until)
         in_ram = self._add(keep, self._ram.kept, request.keys)
         self._ram.follow_kept(layout.namespace, request.keys[:in_ram])
-        saved = self._add(keep, self.saved, request.keys) if request.reach is Reach.ANY else 0
+        savable = self._savable(layout, request.keys) if request.reach is Reach.ANY else []
+        saved = self._add(keep, self._store.kept, savable)
+        if not any(keep.keys.values()):
+            del self._keeps[name]
         return p.Kept(in_ram, saved, keep.until - self._clock())
+
+    def _savable(self, layout: SlotLayout, keys: list[bytes]) -> list[bytes]:
+        """The first of them, as far as the store has them or can write them."""
+        found = self._store.contains(layout.namespace, keys)
+        absent = [place for place, extent in enumerate(found) if not extent]
+        most = int(min(self._store.write_room / layout.block_bytes, len(absent)))
+        return keys[: absent[most]] if most < len(absent) else keys
 
     def _add(self, keep: _Keep, tier: Kept, keys: list[bytes]) -> int:
         """Returns how many of the first keys are kept there now."""
@@ -101,30 +110,27 @@ class Keeps:
         if pool and any(map(self._write_behind.has, pool.held(keys))):
             return False
         self._drop_from_ram(namespace, keys)
-        self._store.discard(namespace, keys, "invalidated", self.saved.keys.get(namespace, ()))
+        self._store.discard(namespace, keys, "invalidated")
         return True
 
     def erase(self, matches: Callable[[SlotLayout, bytes], bool]) -> None:
         for keep in self._keeps.values():
             if matches(keep.layout, keep.salt):
-                keep.until = self._reviewed_at = -math.inf
+                keep.until = self._reviewed_at = self._next_end = -math.inf
         self.advance()
 
     def advance(self) -> None:
         """Call after any write."""
         if self._unsaving:
             self._unsaving = [each for each in self._unsaving if not self._unsave(*each)]
-        if not self._keeps or self.chores:
-            return
-        turnover = self._store.limit * self._ram.tenant_share
-        written = self._stats.disk_written_bytes - self._written_then
-        touches = bool(written) and written * TOUCHES_A_TURNOVER >= turnover
-        if touches or self._clock() - self._reviewed_at >= REVIEW_SECONDS:
-            self._reviewed_at = self._clock()
-            self._written_then += written * touches
-            self.chores.add(self._review(touches))
+        limits, now = (self._ram.limit, self._store.limit, self._ram.tenant_share), self._clock()
+        self._limits = limits if limits == self._limits else ()  # Also if one comes back.
+        is_due = now >= self._next_end or not self._limits
+        if is_due and not self.chores and now - self._reviewed_at >= REVIEW_SECONDS:
+            self._reviewed_at, self._next_end, self._limits = now, math.inf, limits
+            self.chores.add(self._review())
 
-    def _review(self, touches: bool) -> Iterator[None]:
+    def _review(self) -> Iterator[None]:
         """Where a tier has shrunk, the newest lose their place in it."""
         left = SLICE
         for name, keep in reversed(list(self._keeps.items())):
@@ -133,11 +139,10 @@ class Keeps:
             for tier in list(keep.keys):
                 if keep.until <= self._clock() or self._room(tier, keep.salt) < 0:
                     left -= len(self._remove(keep, tier))
-            if not any(keep.keys.values()):
+            if any(keep.keys.values()):
+                self._next_end = min(self._next_end, keep.until)
+            else:
                 del self._keeps[name]
-            elif touches and (saved := list(keep.keys.get(self.saved, ()))):
-                self._store.touch(keep.layout.namespace, saved)
-                left -= len(saved)
-            if (left := left - 1) <= 0:
+            if (left := left - 2) <= 0:
                 left = SLICE
                 yield

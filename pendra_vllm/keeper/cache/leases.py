@@ -95,6 +95,7 @@ class Leases:
         self._due: dict[Lease, None] = {}
         self._awaiting_memory: dict[Lease, None] = {}
         self._awaiting_stores: dict[Lease, None] = {}
+        self._awaiting_share: dict[Lease, None] = {}  # They hold up no other tenant.
         # Loads, then stores. The ranks that ask for the same blocks stand in one place.
         self._awaiting_room: tuple[dict[bytes, list[Lease]], ...] = ({}, {})
         self._releases_seen = 0
@@ -102,6 +103,10 @@ class Leases:
     @property
     def short_of_room(self) -> bool:
         return any(self._awaiting_room)
+
+    @property
+    def wants_slots(self) -> bool:
+        return self.short_of_room or bool(self._awaiting_share)
 
     @property
     def is_reading(self) -> bool:
@@ -192,6 +197,7 @@ class Leases:
     def _stop_waiting(self, lease: Lease) -> None:
         lease.is_waiting = False
         self.waiting.pop(lease, None)
+        self._awaiting_share.pop(lease, None)
         if lease.blocks is None:  # It may have stood first in line.
             self._releases_seen = -1
 
@@ -217,7 +223,7 @@ class Leases:
         """Deadlines, and whatever has changed with no event: settings, limits, the disk."""
         now = self._clock()
         # A store lands only after its step, so room may be a long step away.
-        mid_step = self.short_of_room and any(lease.filling for lease in self.held.values())
+        mid_step = self.wants_slots and any(lease.filling for lease in self.held.values())
         for lease in list(self.waiting):
             if mid_step and lease.is_reserve:
                 lease.deadline = min(now, lease.asked_at + STEP_SECONDS) + WAIT_SECONDS
@@ -233,7 +239,8 @@ class Leases:
         """Serves what can be served: loads before stores, and each in order of arrival."""
         while self.orphans and self.orphans[0].deadline <= self._clock():
             self._end(self.orphans.pop(0))
-        if self.short_of_room and self._releases_seen != self._ram.releases:
+        if self.wants_slots and self._releases_seen != self._ram.releases:
+            self._wake_all(self._awaiting_share)
             self._move_lines_up()
             self._releases_seen = self._ram.releases
         while self._due:
@@ -259,13 +266,14 @@ class Leases:
         """False if it has to wait for room."""
         if not lease.is_waiting:
             return True
+        self._awaiting_share.pop(lease, None)
         if lease.peer.policy.mode == "off":
             self._refuse(lease, "the cache is off", cause=None)
         elif lease.is_reserve:
             self._serve_store(lease, may_make_room)
         else:
             self._serve_load(lease, may_make_room)
-        return not lease.is_waiting or lease.blocks is not None
+        return not lease.is_waiting or lease.blocks is not None or lease in self._awaiting_share
 
     def _take_slots(
         self, lease: Lease, keys: list[bytes], salts: Iterable[Salts], may_make_room: bool
@@ -282,7 +290,9 @@ class Leases:
         elif may_make_room:
             self._ram.lease(present)
             salts = list(salts)
-            if self._make_shares(pool, salts) and self._ram.make_room(pool, absent):
+            if not self._make_shares(pool, salts):
+                self._awaiting_share[lease] = None
+            elif self._ram.make_room(pool, absent):
                 self._ram.add(pool, salts)
                 lease.blocks = pool.held(keys)
                 self._ram.lease(lease.blocks)

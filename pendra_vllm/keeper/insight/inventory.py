@@ -67,7 +67,7 @@ class Inventories:
             request.may_be_old and request.which.takes_all and cache.clock() < self._fresh_until
         ):
             rows = Rows(request.which, cache.clock())
-            saved = cache.store.holdings(cache.keeps.saved.keys)
+            saved = cache.store.holdings()
             for tier, holdings in (("ram", cache.ram.holdings()), ("disk", saved)):
                 while rows.add(tier, itertools.islice(holdings, SLICE)) == SLICE:
                     slices += 1

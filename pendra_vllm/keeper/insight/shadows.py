@@ -55,11 +55,15 @@ class Shadows:
         self._disks = {factor: Lru() for factor in FACTORS}
         self._requests = self._sampled = self._computed_bytes = 0
         self._skipped_before = self._stats.skipped_stores["disk"]["write_budget"]
+        self._capped_before = self._capped()
         # In tokens: those of the prompts, those reused, and those that each shadow would have had.
         self._prompt = self._reused = 0.0
         self._in_memory = dict.fromkeys(FACTORS, 0.0)
         self._anywhere = dict.fromkeys(CASES, 0.0)
         self._only_on_disk = 0.0
+
+    def _capped(self) -> dict[str, int]:
+        return {tier: causes["tenant_cap"] for tier, causes in self._stats.evictions.items()}
 
     def _follow(self, pool_bytes: int) -> None:
         """Starts afresh if a limit has moved far, or new pools would overfill the sample."""
@@ -185,4 +189,5 @@ class Shadows:
             spare_bytes=spare_bytes,
             write_share=self._store.write_share,
             unwritten_blocks=unwritten,
+            capped=[tier for tier, n in self._capped().items() if n > self._capped_before[tier]],
         )

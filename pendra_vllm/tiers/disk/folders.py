@@ -18,6 +18,7 @@ from ...rules.budgets import Capacity, DiskBudget
 from ...rules.settings import Settings
 from ..base import Erasure
 from ..context import Context
+from ..kept import Kept
 from .folder import Folder, FolderBusy
 from .index import FolderIndex
 from .writer import Writer
@@ -68,6 +69,7 @@ class Folders:
     ) -> None:
         self.places = {path: Place(path) for path in used}
         self.indexes: list[FolderIndex] = []  # Of every open folder.
+        self.kept = Kept()
         self.budget = DiskBudget(0, "")
         self.on_change: Callable[[], None] = lambda: None
         self._context, self._drives, self._writer = context, drives, writer
@@ -231,7 +233,7 @@ class Folders:
                 place.unexplored, place.looked_at = True, -math.inf
             return
         if folder is not None:
-            place.index = FolderIndex(folder, self._context)
+            place.index = FolderIndex(folder, self.kept, self._context)
             self.indexes.append(place.index)
             for erasure in place.erasures:
                 place.index.erase(erasure)

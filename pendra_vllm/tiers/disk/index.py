@@ -11,6 +11,7 @@ from ...rules.keys import SlotLayout
 from ...rules.units import KIB, PAGE
 from ..base import Erasure, Holding, Outcome
 from ..context import SLICE, Context, Slices
+from ..kept import Kept
 from ..keymap import KeyMap
 from .folder import Folder, Run, is_lost
 from .order import Order
@@ -31,15 +32,6 @@ def holding_of(run: Run, is_kept: bool = False) -> Holding:
     return Holding(run.layout, run.salt, footprint(run.size), run.used_at, is_kept)
 
 
-def _covering(runs: Iterable[Run], size: int) -> Iterator[Run]:
-    """The first of them, until they take so much."""
-    for run in runs:
-        if size <= 0:
-            return
-        yield run
-        size -= footprint(run.size)
-
-
 def _slice(runs: Iterator[Run]) -> tuple[list[Run], bool]:
     """The first of them, and whether there may be more."""
     taken, left = [], SLICE
@@ -50,8 +42,9 @@ def _slice(runs: Iterator[Run]) -> tuple[list[Run], bool]:
 
 
 class FolderIndex:
-    def __init__(self, folder: Folder, context: Context) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, kept: Kept, context: Context) -> None:
+        self.folder, self._kept = folder, kept
+        self._passed_bytes = 0  # Of kept files, since the last eviction for room.
         self.limit = 0
         self.tenant_limit = 0  # What one salt may hold.
         self.held = 0
@@ -327,9 +320,28 @@ class FolderIndex:
     def shrink(self, wanted: int = 0) -> bool:
         """A slice of evicting until `wanted` more bytes fit. Returns whether more is due."""
         excess = wanted - self.room - self.in_flux if self.indexed else 0
-        some, more = _slice(_covering(self._by_use, excess))
-        self.evict(some, "full")
-        return more
+        return self._evict_oldest(self._by_use, excess, "full")
+
+    def _evict_oldest(self, order: Order, size: int, cause: str) -> bool:
+        """A kept file goes to the end instead, unless a whole round finds no other."""
+        victims, passed, left = [], [], SLICE
+        for run in order:
+            if size <= 0 or left <= 0:
+                break
+            left -= FILE_COST + len(run.keys)
+            if self._passed_bytes < self.held and self.is_kept(run):
+                passed.append(run)
+                self._passed_bytes += footprint(run.size)
+            else:
+                victims.append(run)
+                size, self._passed_bytes = size - footprint(run.size), 0
+        for run in passed:
+            self._note_use(run)
+        self.evict(victims, cause)
+        return size > 0 and (left <= 0 or bool(passed))
+
+    def is_kept(self, run: Run) -> bool:
+        return run.keys[0] in self._kept.keys.get(run.layout.namespace, ())
 
     def shrink_share(self, salt: bytes, wanted: int = 0) -> bool:
         """The same within one tenant's cap, from its own files."""
@@ -340,9 +352,7 @@ class FolderIndex:
             own = self._by_salt[salt] = Order()
             for run in [run for run in self._by_use if run.salt == salt]:
                 own.put(run)
-        some, more = _slice(_covering(self._by_salt[salt], excess))
-        self.evict(some, "tenant_cap")
-        return more
+        return self._evict_oldest(self._by_salt[salt], excess, "tenant_cap")
 
     def expire(self, ttl: float) -> tuple[list[Run], bool]:
         """A slice of it: those that went, and whether more is due."""

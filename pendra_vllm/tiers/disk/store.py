@@ -1,7 +1,7 @@
 """The disk tier, as a `Store` over its folders. The keeper's loop owns it."""
 
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ..base import Erasure, Extent, Holding, StoreStatus, Transfer, Write
@@ -21,6 +21,7 @@ class DiskStore:
     def __init__(self, context: Context, drives: Drives, used_folders: Iterable[Path]) -> None:
         self.reader, self.writer = Reader(context), Writer(context)
         self.folders = Folders(context, drives, used_folders, self.writer)
+        self.kept = self.folders.kept
         self._erasures: list[Iterator[None]] = []
         self._clock = context.clock
 
@@ -35,6 +36,10 @@ class DiskStore:
     @property
     def write_share(self) -> float:
         return self.writer.budget.share(self._clock())
+
+    @property
+    def write_room(self) -> float:
+        return self.writer.allowance
 
     @property
     def has_work(self) -> bool:
@@ -80,17 +85,16 @@ class DiskStore:
         if index := self.folders.index:
             index.touch(namespace, keys)
 
-    def discard(
-        self, namespace: str, keys: Sequence[bytes], cause: str, spared: Container[bytes] = ()
-    ) -> None:
+    def discard(self, namespace: str, keys: Sequence[bytes], cause: str) -> None:
+        spared = self.kept.keys.get(namespace, ()) if cause != "damaged" else ()
         if index := self.folders.index:
             runs = dict.fromkeys(filter(None, index.find(namespace, keys)))
             index.evict((x for x in runs if not any(key in spared for key in x.keys)), cause)
 
-    def holdings(self, kept: Mapping[str, Container[bytes]]) -> Iterator[Holding]:
+    def holdings(self) -> Iterator[Holding]:
         for index in list(self.folders.indexes):
             for run in index.all_runs():
-                yield holding_of(run, run.keys[0] in kept.get(run.layout.namespace, ()))
+                yield holding_of(run, index.is_kept(run))
 
     def erase(self, erasure: Erasure) -> None:
         self.writer.cancel(erasure)

@@ -48,6 +48,10 @@ class Writer:
     def budget_problem(self) -> str | None:
         return WRITES_SPENT if self.budget.share(self._clock()) < 0.1 else None
 
+    @property
+    def allowance(self) -> float:
+        return 0 if self.problem else self.budget.allowance(self._clock())
+
     def forget_error(self) -> None:
         self._error = None
 
@@ -69,9 +73,9 @@ class Writer:
         own = sum(footprint(x.run.size) for x in self.writing if x.run.salt == extent.salt)
         if index.shrink_share(extent.salt, footprint(size) + own):
             return None
-        index.shrink(footprint(size) + sum(footprint(each.run.size) for each in self.writing))
+        more = index.shrink(footprint(size) + sum(footprint(x.run.size) for x in self.writing))
         if index.room < footprint(size):
-            return None if index.busy else (0, "error")  # Files that can't be deleted take it.
+            return None if more or index.busy else (0, "error")  # Undeletable files take it.
         self.budget.spend(size)
         now = self._clock()
         run = Run(layout, extent.salt, keys, b"", index.begin_file(size), size, now, now)

@@ -165,5 +165,7 @@ class Ranking(Generic[T]):
             yield from ((new._replace(nearness=x.nearness), x) for x in queue[start : last + 1])
             last = start - 1
 
-    def oldest_first(self) -> Iterator[Cohort[T]]:
-        return heapq.merge(*self.queues.values(), key=_order)
+    def oldest_first(self, kept_last: bool = False) -> Iterator[Cohort[T]]:
+        queues = dict(self.queues)
+        last = queues.pop(KEPT, []) if kept_last else []
+        return itertools.chain(heapq.merge(*queues.values(), key=_order), last)

@@ -219,7 +219,7 @@ class RamTier:
     def _evictable(self, cause: str, salt: bytes | None) -> Iterator[tuple[int, CachedBlock]]:
         """Each with how many were passed over so far. Under pressure, plainly the oldest first."""
         settled, passed = self._clock() - SHARD_GRACE_SECONDS, 0
-        cohorts: Iterable[Cohort[CachedBlock]] = self._ranking.oldest_first()
+        cohorts: Iterable[Cohort[CachedBlock]] = self._ranking.oldest_first(kept_last=True)
         if cause != "pressure":
             cohorts = (cohort for _, cohort in self._lowest_first(salt))
         for cohort in cohorts:
@@ -363,8 +363,10 @@ class RamTier:
         if self.caps_tenants:
             most = self.tenant_limit
             for salt in [salt for salt, held in self.held_by.items() if held > most]:
+                held = self.held
                 self.make_share(salt, 0)
-                if self.is_shrinking:
+                if self.held < held:  # One in a slice, since finding its copies takes a while.
+                    self.is_shrinking = True
                     return
         self.trim()
         while self.mapped > self.capacity and left > 0:

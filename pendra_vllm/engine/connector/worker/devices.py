@@ -7,6 +7,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.platforms.interface import get_assigned_physical_gpu_ids
+from vllm.triton_utils import HAS_TRITON
 from vllm.utils.cpu_resource_utils import parse_id_list
 from vllm.v1.kv_offload.cpu.platforms.factory import get_device_runtime
 
@@ -39,4 +40,4 @@ def open_device(device: torch.device, config: VllmConfig, is_idle: Callable[[], 
             cores = parse_id_list(cpulist.read_text().strip()) if cpulist.exists() else []
     parallel = config.parallel_config
     ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
-    return Gpu(runtime, node, cores, ranks, device.index)
+    return Gpu(runtime, node, cores, ranks, device.index, HAS_TRITON)
