@@ -38,11 +38,15 @@ def host_id() -> str:
 
 
 def own_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """With the cache folder made absolute: the keeper has another working directory."""
+    """With their paths made absolute: the keeper has another working directory."""
     variables = rules.pick_variables(environ)
     if _CACHE_DIR in variables:
         folder = rules.parse_value("cache_dir", variables[_CACHE_DIR], _CACHE_DIR)
         variables[_CACHE_DIR] = str(folder.absolute())
+
+    if (name := rules.DEFINITIONS["key_file"].variable) in variables:
+        file = rules.parse_value("key_file", variables[name], name)
+        variables[name] = str(file.absolute() if isinstance(file, Path) else file)
     return variables
 
 
@@ -203,6 +207,9 @@ class Home:
                 else:
                     file.unlink()
         return found
+
+    def key_file(self, settings: Settings) -> Path | None:
+        return self.path / settings.key_file if isinstance(settings.key_file, Path) else None
 
     def folder_record(self, folder: Path) -> Path:
         return self.state / f"folder-{_short(bytes(folder))}"

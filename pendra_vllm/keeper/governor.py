@@ -169,6 +169,10 @@ class Governor:
         self._govern()
 
     def _govern(self) -> None:
+        key_file = self.settings.key_file
+        self._disk.keyring.follow(
+            self._host.home / key_file if isinstance(key_file, Path) else None
+        )
         as_service = not self.self_started and self.default_policy.mode == "memory+nvme"
         wanted = as_service or bool(self._engines_in("memory+nvme"))
         settings = replace(self.settings, ttl=self._ttl)

@@ -21,6 +21,7 @@ def threads_for(cores: int) -> dict[Lane, int]:
         "chores": 4,
         "drive": 4,  # Each folder has one job there at a time.
         "home": 1,
+        "key": 1,
         "memory": min(max(cores // 2, 2), 8),  # One faults in about 2 GB/s, and prefill makes 6.
         "release": 2,
     }

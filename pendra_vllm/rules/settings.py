@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from .addresses import Address, parse_address, redact
 from .units import DAY, NUMBER, parse_duration, parse_size
 
 Mode = Literal["off", "memory", "memory+nvme"]
@@ -34,12 +35,23 @@ class Settings:
     disk_cap: Literal["auto"] | int = "auto"
     disk_writes: Literal["auto", "unlimited"] | int = "auto"
     cache_dir: Path = Path("kvcache")  # A relative one is under the home.
+    shared: Literal["off"] | Address = "off"
+    key_file: Literal["unset", "none"] | Path = "unset"
     tenant_cap: Literal["off"] | Share = "off"
     ttl: float = DAY
     density: Literal["standard", "compact"] = "standard"
     private: Literal["marked", "all"] = "marked"
     keeper: Literal["auto", "external"] = "auto"
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def shared_problem(self) -> str | None:
+        if self.shared == "off" or self.key_file != "unset":
+            return None
+        return (
+            "shared needs a key_file, the same on each host: `openssl rand -hex 32` makes one. "
+            "On a trusted network, key_file = none stores KV unencrypted"
+        )
 
     @property
     def tenant_share(self) -> float:
@@ -95,6 +107,15 @@ def _folder(text: str) -> Path | None:
         return None
 
 
+def _shared(text: str) -> str | Address | None:
+    return "off" if _words(text) in ("off", "none") else parse_address(text)
+
+
+def _key_file(text: str) -> str | Path | None:
+    is_a_key = re.fullmatch(r"[0-9a-fA-F]{32,}|[\w+/]{42,}=+", text)  # Which would then be shown.
+    return "none" if _words(text) == "none" else None if is_a_key else _folder(text)
+
+
 @dataclass(frozen=True)
 class Definition:
     variable: str
@@ -114,6 +135,11 @@ def _ttl(text: str) -> float | None:
 
 
 _RAM = "auto, off, a share up to 100% (30%) or a size (64GiB, 64GB)"
+_SHARED = (
+    "off, mooncake://HOST:PORT, or valkey://, redis://, valkeys:// or rediss:// and "
+    "[USER:PASSWORD@]HOST[:PORT][/DB], with the password percent-encoded"
+)
+_KEY_FILE = "the path of a file with at least 32 random bytes, not the key itself; or none"
 _TENANT = "off, or a share above 0% and up to 100% (25%)"
 _WRITES = "auto, unlimited or a size a day (2TB)"
 _FOLDER = "a folder on this host (/mnt/nvme, ~/fast), not a URL"
@@ -124,6 +150,8 @@ DEFINITIONS = {
     "disk_cap": Definition("PENDRA_KV_DISK_CAP", _disk_cap, "auto, 0 or a size (250GB, 1.5TiB)"),
     "disk_writes": Definition("PENDRA_KV_DISK_WRITES", _disk_writes, _WRITES),
     "cache_dir": Definition("PENDRA_KV_CACHE_DIR", _folder, _FOLDER),
+    "shared": Definition("PENDRA_KV_SHARED", _shared, _SHARED),
+    "key_file": Definition("PENDRA_KV_KEY_FILE", _key_file, _KEY_FILE),
     "tenant_cap": Definition("PENDRA_KV_TENANT_CAP", _tenant_cap, _TENANT),
     "ttl": Definition("PENDRA_KV_TTL", _ttl, "a duration above zero, with its unit (8s, 24h)"),
     "density": _choice("PENDRA_KV_DENSITY", "standard", "compact"),
@@ -154,7 +182,8 @@ def parse_value(key: str, text: str, source: str = "") -> Any:
     value = definition.parse(typed) if 0 < len(typed) <= MAX_VALUE_LENGTH else None
     if value is None:
         where = f" (from {source})" if source else ""
-        raise SettingsError(f"{key} = {text[:80]!r}{where}: {key} takes {definition.takes}.")
+        shown = "..." if key == "key_file" and len(typed) >= 32 else redact(text)[:80]
+        raise SettingsError(f"{key} = {shown!r}{where}: {key} takes {definition.takes}.")
     return value
 
 

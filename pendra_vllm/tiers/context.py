@@ -13,7 +13,7 @@ from .seen import Seen
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Lane = Literal["read", "write", "chores", "drive", "home", "memory", "release"]
+Lane = Literal["read", "write", "chores", "drive", "home", "key", "memory", "release"]
 SLICE = 2048  # Blocks that one kind of housekeeping may handle between two lookups: a few ms.
 
 

@@ -60,7 +60,8 @@ def wrong_imports(path, source):
     for name in imported_names(path, source):
         is_above = ORDER.index(within(name, *ORDER) or room) < ORDER.index(room)
         is_across = any({within(own, *pair), within(name, *pair)} == set(pair) for pair in APART)
-        if is_above or is_across or within(name, *BARRED[room]):
+        is_late = (own, name) == ("tiers.codec", "numpy")  # Imported only once it packs.
+        if is_above or is_across or (within(name, *BARRED[room]) and not is_late):
             yield name
 
 

@@ -22,6 +22,7 @@ from xxhash import xxh3_64_digest
 
 from ...rules.keys import KEY_BYTES, SlotLayout
 from ...rules.units import MIB, PAGE, round_up
+from ..codec import Damaged as Damaged
 
 FORMAT_VERSION = 1
 MAX_RUN_BLOCKS = 1024  # Linux takes this many buffers in one call.
@@ -30,10 +31,6 @@ TEMPORARY_SUFFIX = ".new"
 _MAGIC = b"PENDRAKV"
 _PREFIX = struct.Struct("<8sII8s")
 _CHECKSUM_BYTES = 8
-
-
-class Damaged(OSError):
-    """The file doesn't hold what was written."""
 
 
 class Header(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..base import Erasure, Extent, Holding, StoreStatus, Transfer, Write
 from ..context import Context
 from ..keymap import KeyMap
+from ..keyring import Keyring
 from .folder import Run
 from .folders import Drives, Folders
 from .index import holding_of
@@ -21,7 +22,7 @@ class DiskStore:
     def __init__(self, context: Context, drives: Drives, used_folders: Iterable[Path]) -> None:
         self.reader, self.writer = Reader(context), Writer(context)
         self.folders = Folders(context, drives, used_folders, self.writer)
-        self.kept = self.folders.kept
+        self.kept, self.keyring = self.folders.kept, Keyring(context)
         self._erasures: list[Iterator[None]] = []
         self._clock = context.clock
 
