@@ -62,6 +62,7 @@ bench-parts: models
 	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.kernel
 	$(BIN)/python -m benchmarks.disk
+	$(BIN)/python -m benchmarks.drives
 	$(BIN)/python -m benchmarks.keeper
 	$(BIN)/python -m benchmarks.index
 	$(BIN)/python -m benchmarks.housekeeping

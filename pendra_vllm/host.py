@@ -98,8 +98,9 @@ def read_drive(folder: Path) -> Capacity | None:
     try:
         usage = psutil.disk_usage(str(existing := nearest_existing(folder)))
         in_memory = is_in_memory(mount_of(existing)[1])
+        device = existing.stat().st_dev
     except OSError:
         return None
     if in_memory and not usage.total:  # It has no size of its own.
-        return Capacity(total := psutil.virtual_memory().total, total, True)
-    return Capacity(usage.total, usage.free, in_memory) if usage.total else None
+        return Capacity(total := psutil.virtual_memory().total, total, True, device)
+    return Capacity(usage.total, usage.free, in_memory, device) if usage.total else None

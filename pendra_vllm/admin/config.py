@@ -11,8 +11,9 @@ from ..rules import budgets
 from ..rules import settings as rules
 from ..rules.settings import DEFINITIONS, Settings, SettingsError, Share
 from ..rules.units import show_duration, show_exact_size, show_size
+from ..tiers.keyring import read_key
 from . import control, offline
-from .effect import InEffect, has_moved, in_effect, limits, memory
+from .effect import InEffect, drives_of, folders_left, in_effect, limits, memory
 from .losses import what_it_deletes
 
 
@@ -23,6 +24,8 @@ def show_value(key: str, value: object) -> str:
             return f"{value.percent:f}".rstrip("0").removesuffix(".") + "%"
         case int() | float() if key == "ttl":
             return show_duration(value)
+        case tuple() | list() if key == "cache_dir":
+            return rules.show_folders(value)
         case 0 if key == "ram":
             return "off"
         case int():
@@ -30,20 +33,26 @@ def show_value(key: str, value: object) -> str:
     return str(value)
 
 
+def show_cap(disk: budgets.DiskBudget) -> str:
+    return disk.problem or f"{show_size(disk.limit, decimal=True)} ({disk.label})"
+
+
 def chosen_sizes(effect: InEffect) -> dict[str, tuple[int | None, str]]:
     """For each size: its bytes, and those in words."""
     settings, (total, spare) = effect.settings, memory(effect)
-    (ram, disk), share = limits(effect, settings), budgets.ram_share(settings, total)
+    (ram, disks), share = limits(effect, settings), budgets.ram_share(settings, total)
     words = f"{show_size(ram)} of {show_size(total)}"
     if ram < share:
         why = "memory is short" if spare < share else "the cache folder is in RAM"
         words += f", not {show_size(share)}, since {why}"
-    daily = budgets.daily_writes(settings, host.read_drive(effect.home.cache_dir(settings)))
+    daily = sum(
+        budgets.daily_writes(settings, x) for x in drives_of(effect.home, settings).values()
+    )
     writes = None if settings.disk_writes == "unlimited" else int(daily)
-    cap = disk.problem or f"{show_size(disk.limit, decimal=True)} ({disk.label})"
+    caps = [show_cap(disk) + f" in {at}" * (len(disks) > 1) for at, disk in disks.items()]
     return {
         "ram": (ram, words),
-        "disk_cap": (disk.limit, cap),
+        "disk_cap": (sum(disk.limit for disk in disks.values()), "; ".join(caps)),
         "disk_writes": (writes, f"{show_size(writes, decimal=True)} a day" if writes else ""),
     }
 
@@ -52,7 +61,7 @@ def describe(effect: InEffect) -> dict[str, dict[str, object]]:
     settings, sizes = effect.settings, chosen_sizes(effect)
     rows: dict[str, dict[str, object]] = {}
     for key in DEFINITIONS:
-        value = effect.home.cache_dir(settings) if key == "cache_dir" else getattr(settings, key)
+        value = effect.home.cache_dirs(settings) if key == "cache_dir" else getattr(settings, key)
         origin = settings.origins.get(key, "default")
         rows[key] = {
             "value": show_value(key, value),
@@ -104,8 +113,13 @@ def _checked_text(key: str, text: str, effect: InEffect | None) -> str:
             f"{key} is held by {variable} in the environment of {holder}, which beats the "
             "settings file. Change or unset that variable instead."
         )
-    if isinstance(value, Path):
-        existing = host.nearest_existing(value := value.absolute())
+    if key == "key_file" and isinstance(value, Path):
+        try:
+            read_key(value := value.absolute())
+        except OSError as error:
+            raise SettingsError(f"{error}.") from error
+    for folder in (value := [x.absolute() for x in value]) if key == "cache_dir" else ():
+        existing = host.nearest_existing(folder)
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise SettingsError(
                 f"{key} takes a folder that can be written to; {existing} isn't one."
@@ -118,8 +132,7 @@ def _leave_folders(home: Home, before: Settings | None, after: Settings) -> None
     """What a keeper would do, had one been running."""
     here = home.settings(own_variables())
     folders = [] if "memory+nvme" in (after.mode, here.mode) else offline.known_folders(home)
-    if before is not None and has_moved(home, before, after):
-        folders.append(home.cache_dir(before))
+    folders += folders_left(home, before, after) if before else []
     if problems := offline.erase_folders(home, folders, p.Clear()).problems:
         raise OSError(f"The setting is saved, but copies are left: {'; '.join(problems)}.")
 

@@ -1,8 +1,8 @@
 """The settings in effect, and the limits that they come to."""
 
 import contextlib
-import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from .. import host
 from ..ipc import protocol as p
@@ -12,6 +12,7 @@ from ..rules import budgets
 from ..rules.budgets import Capacity, DiskBudget, RamBudget
 from ..rules.settings import DEFINITIONS, Settings, SettingsError, resolve
 from . import control
+from .offline import real_folders
 
 ENGINE_KEYS = ("mode", "ownership", "private", "density")
 
@@ -58,8 +59,18 @@ def in_effect(home: Home, *, broken_ok: bool = False) -> InEffect:
     return InEffect(home, resolve(variables, file), holders, status, variables, file, problem)
 
 
-def has_moved(home: Home, before: Settings, after: Settings) -> bool:
-    return os.path.realpath(home.cache_dir(before)) != os.path.realpath(home.cache_dir(after))
+def folders_left(home: Home, before: Settings, after: Settings) -> list[Path]:
+    staying = real_folders(home, after)
+    return [name for real, name in real_folders(home, before).items() if real not in staying]
+
+
+def drives_of(home: Home, settings: Settings) -> dict[Path, Capacity | None]:
+    """By the first folder on each."""
+    found: dict[object, tuple[Path, Capacity | None]] = {}
+    for folder in real_folders(home, settings).values():
+        drive = host.read_drive(folder)
+        found.setdefault(drive.device if drive else folder, (folder, drive))
+    return dict(found.values())
 
 
 def keepers_memory(status: object) -> Capacity:
@@ -75,11 +86,14 @@ def memory(effect: InEffect) -> tuple[int, int]:
     return found.total, status.memory_spare_bytes if status else RamBudget().spare(found, 0, 0)
 
 
-def limits(effect: InEffect, settings: Settings) -> tuple[int, DiskBudget]:
-    """Of RAM and of the disk, as a keeper would set them now."""
-    drive = host.read_drive(effect.home.cache_dir(settings))
-    held = (effect.status.tiers["disk"].held_bytes or 0) if effect.status else 0
-    ram = budgets.ram_limit(settings, *memory(effect))
-    disk = budgets.within_ram(budgets.disk_budget(settings, drive, held), drive, ram)
-    shares_ram = drive and drive.in_memory and settings.mode == "memory+nvme"
-    return ram - disk.limit if shares_ram else ram, disk
+def limits(effect: InEffect, settings: Settings) -> tuple[int, dict[Path, DiskBudget]]:
+    """Of RAM and of each drive, as a keeper would set them now."""
+    held = {Path(x.folder): x.held_bytes for x in effect.status.drives} if effect.status else {}
+    ram, drives = budgets.ram_limit(settings, *memory(effect)), drives_of(effect.home, settings)
+    in_ram = [folder for folder, drive in drives.items() if drive and drive.in_memory]
+    disks = {}
+    for folder, drive in drives.items():
+        budget = budgets.disk_budget(settings, drive, held.get(folder, 0))
+        disks[folder] = budgets.within_ram(budget, drive, ram // max(len(in_ram), 1))
+    taken = sum(disks[folder].limit for folder in in_ram) * (settings.mode == "memory+nvme")
+    return ram - taken, disks

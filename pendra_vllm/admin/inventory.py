@@ -13,7 +13,7 @@ from ..rules.units import show_duration, show_size
 from ..tiers.disk.folder import runs_in
 from ..tiers.disk.index import holding_of
 from . import breakdown, control
-from .offline import known_folders
+from .offline import known_folders, own_key
 
 WALK_SECONDS, INDEXING_SECONDS = 60.0, 30.0
 AGES = [*(f"Under {show_duration(age)}" for age in p.AGES), "Older"]
@@ -38,7 +38,7 @@ def fetch(home: Home, which: p.Clear, may_be_old: bool = False) -> p.Inventory:
     found, rows = found or p.Inventory([], [], [], [], [], True), Rows(which, time.time())
     for folder in known_folders(home):
         if str(folder) not in found.folders:
-            rows.add("disk", map(holding_of, runs_in(folder)))
+            rows.add("disk", map(holding_of, runs_in(folder, own_key(home))))
             found.folders.append(str(folder))
     found.rows += rows.finish()
     return found

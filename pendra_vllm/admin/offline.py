@@ -11,13 +11,16 @@ from typing import Any
 import msgspec
 
 from ..ipc import protocol as p
+from ..ipc.drives import DriveStatus, KeyStatus, first_problem
 from ..ipc.home import Home, own_variables
 from ..keeper.drives import HomeDrives
-from ..rules.settings import Settings, SettingsError
+from ..rules.settings import Settings, SettingsError, show_folders
 from ..tiers.base import Erasure
+from ..tiers.codec import Key
 from ..tiers.context import Context, Lane, T, TierStats
-from ..tiers.disk.folder import SUBFOLDER
+from ..tiers.disk.folder import SUBFOLDER, runs_in
 from ..tiers.disk.store import DiskStore
+from ..tiers.keyring import read_key
 
 
 class NoKeeper(msgspec.Struct):
@@ -37,6 +40,34 @@ class NoKeeper(msgspec.Struct):
     prompt_tokens: None = None
     token_hit_rate: None = None
     missed_tokens: None = None
+    drives: list[DriveStatus] = []
+    key: KeyStatus = KeyStatus()
+
+
+def real_folders(home: Home, settings: Settings) -> dict[Path, Path]:
+    """The name that the settings give each, by its real path."""
+    found: dict[Path, Path] = {}
+    for folder in home.cache_dirs(settings):
+        found.setdefault(Path(os.path.realpath(folder)), folder)
+    return found
+
+
+def own_key(home: Home) -> Key | None:
+    """By this shell's settings. Without it, encrypted files count as locked."""
+    with contextlib.suppress(OSError, SettingsError):
+        return read_key(path) if (path := home.key_file(home.settings(own_variables()))) else None
+    return None
+
+
+def _key_status(home: Home, settings: Settings) -> KeyStatus:
+    key, problem, locked = None, None, list[int]()
+    try:
+        key = read_key(path) if (path := home.key_file(settings)) else None
+    except OSError as error:
+        problem = str(error)
+    runs = (run for folder in known_folders(home) for run in runs_in(folder, key, locked))
+    plain = sum(run.size for run in runs if not run.is_encrypted) * bool(path)
+    return KeyStatus(str(path) if path else None, key is not None, problem, plain, len(locked))
 
 
 def known_folders(home: Home) -> list[Path]:
@@ -44,7 +75,7 @@ def known_folders(home: Home) -> list[Path]:
     folders = HomeDrives(home, will_write=False).used_folders()
     for variables in ({}, own_variables()):
         with contextlib.suppress(SettingsError):  # Erasure mustn't wait for a file to be mended.
-            folders.append(Path(os.path.realpath(home.cache_dir(home.settings(variables)))))
+            folders += real_folders(home, home.settings(variables))
     return list(dict.fromkeys(folders))
 
 
@@ -59,18 +90,24 @@ def saved_bytes(folder: Path, before: float = float("inf")) -> tuple[int, int]:
     return size, sum(not isinstance(e, FileNotFoundError | NotADirectoryError) for e in errors)
 
 
-def held_elsewhere(home: Home, own: Path) -> dict[str, int]:
-    others = (path for path in known_folders(home) if str(path) != os.path.realpath(own))
+def held_elsewhere(home: Home, own: Iterable[Path | str]) -> dict[str, int]:
+    real = set(map(os.path.realpath, own))
+    others = (path for path in known_folders(home) if str(path) not in real)
     return {str(path): size for path in others if (size := saved_bytes(path)[0])}
 
 
 def without_keeper(home: Home) -> NoKeeper:
-    settings = home.settings(own_variables())
-    held, unreadable = saved_bytes(folder := home.cache_dir(settings))
-    problem = f"Cache files can't be read ({unreadable:,})" if unreadable else None
+    settings, drives, unreadable = home.settings(own_variables()), [], 0
+    for folder in (folders := real_folders(home, settings).values()):
+        held, failing = saved_bytes(folder)
+        problem = f"Cache files can't be read ({failing:,})" if failing else None
+        drives.append(DriveStatus(str(folder), held, problem=problem))
+        unreadable += failing
+    key, held = _key_status(home, settings), sum(drive.held_bytes for drive in drives)
     tiers = {"gpu": p.TierStatus(), "ram": p.TierStatus()}
-    tiers["disk"] = p.TierStatus(held, problem=problem)
-    return NoKeeper(settings.mode, str(folder), tiers, unreadable, held_elsewhere(home, folder))
+    tiers["disk"] = p.TierStatus(held, problem=first_problem(drives, key))
+    named, others = show_folders(home.cache_dirs(settings)), held_elsewhere(home, folders)
+    return NoKeeper(settings.mode, named, tiers, unreadable, others, drives=drives, key=key)
 
 
 class _InlineJobs:
@@ -86,6 +123,8 @@ class _InlineJobs:
 def _opened(home: Home, folders: Iterable[Path]) -> Iterator[DiskStore]:
     context = Context(time.monotonic, time.time, _InlineJobs(), TierStats())
     disk = DiskStore(context, HomeDrives(home, will_write=False), folders)
+    keyring = disk.keyring
+    keyring.key = own_key(home)  # With no path, so that nothing is encrypted or refused here.
     try:
         yield disk
     finally:
@@ -105,10 +144,12 @@ def trim_folders(home: Home, settings: Settings, key: str, ram: int) -> None:
     """To this one setting alone, since an engine's variables may override the others."""
     ttl = settings.ttl if key == "ttl" else float("inf")
     with _opened(home, known_folders(home)) as disk:
-        disk.folders.govern(replace(settings, ttl=ttl), home.cache_dir(settings), False, True)
+        disk.folders.govern(replace(settings, ttl=ttl), home.cache_dirs(settings), False, True)
         while disk.has_work:
             disk.advance()
         if key != "ttl":
             disk.folders.size(ram)
+        for index in disk.folders.indexes:
+            index.retry(ttl)  # What can't be read expires too.
         while disk.expire(ttl)[1] or disk.has_work:
             disk.advance()

@@ -14,6 +14,7 @@ from ..admin.control import fetch_status
 from ..admin.offline import NoKeeper, without_keeper
 from ..ipc import protocol as p
 from ..ipc.connection import KeeperError
+from ..ipc.drives import show_drive, show_key
 from ..ipc.home import Home
 from ..rules.units import printable, show_size
 from .output import console
@@ -46,7 +47,9 @@ def _print(status: p.Status | NoKeeper, out: Console) -> None:
         out.print(f"Token hit rate: {rate}. The most missed, by reason:", soft_wrap=True)
         for row in reasons.rows(status.missed_tokens, status.prompt_tokens)[:TOP_REASONS]:
             out.print(f"  {row.share:6.1%} {row.reason}: {row.meaning}", soft_wrap=True)
-    notes.append(f"Cache folder: {status.cache_dir}")
+    several = [f"Cache folder {show_drive(x)}" for x in status.drives if len(status.drives) > 1]
+    notes += several or [f"Cache folder: {status.cache_dir}"]
+    notes += [line for line in show_key(status.key) if f"Disk: {line}" not in notes]
     for folder, size in status.other_folders.items():
         notes.append(f"An earlier one still holds {show_size(size)}: {folder}")
     if status.pending_writes:

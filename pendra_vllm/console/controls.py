@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..admin import config
 from ..admin.effect import InEffect, in_effect
+from ..ipc.drives import show_key
 from ..ipc.home import Home
 from ..rules.settings import DEFINITIONS, SettingsError, parse_value
 from ..rules.units import show_size
@@ -71,8 +72,10 @@ def _notices(key: str, effect: InEffect) -> list[str]:
     engines = status.engines if status else []
     if key == "density":
         return [f"{e.model}: {e.density_note}" for e in engines if e.density_note]
-    if key in _TIERS and status and (problem := status.tiers[_TIERS[key]].problem):
-        return [_relabelled(problem)]
+    if key in _TIERS and status:
+        problem = status.tiers[_TIERS[key]].problem
+        lines = [x.removesuffix(".") for x in show_key(status.key) if key == "disk_cap"]
+        return list(dict.fromkeys([_relabelled(problem), *lines] if problem else lines))
     if key != "mode" or effect.file_problem:
         return []
     notices = [f"{e.model} runs with {_MODES[e.mode]}" for e in engines if e.mode != settings.mode]

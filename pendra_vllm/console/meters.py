@@ -9,6 +9,7 @@ from .. import host
 from ..admin.effect import keepers_memory
 from ..admin.offline import NoKeeper
 from ..ipc import protocol as p
+from ..ipc.drives import DriveStatus
 from ..rules.budgets import Capacity
 from ..rules.units import show_size
 
@@ -79,17 +80,30 @@ def _memory(status: p.Status | NoKeeper) -> Meter:
 def _drives(status: p.Status | NoKeeper) -> list[Meter]:
     if not status.cache_dir:
         return [Meter("Cache drive", note="Unknown until the settings file is mended.")]
-    cache = Part("disk", "Disk cache", status.tiers["disk"].held_bytes)
-    cache_device = host.nearest_existing(Path(status.cache_dir)).stat().st_dev
+    caches: dict[int, list[DriveStatus]] = {}
+    for drive in status.drives:
+        is_left_alone = drive.problem and len(status.drives) > 1  # A look at it may hang the page.
+        device = 0 if is_left_alone else host.nearest_existing(Path(drive.folder)).stat().st_dev
+        caches.setdefault(device, []).append(drive)
+
+    def ours(drives: list[DriveStatus]) -> list[Part]:
+        return [Part("disk", "Disk cache", sum(x.held_bytes for x in drives))] * bool(drives)
+
     folders = sorted({engine.footprint.model_folder or "" for engine in status.engines})
     by_device = {os.stat(x).st_dev: Path(x) for x in folders if os.path.isdir(x)}
     meters = [] if by_device else [Meter(_MODELS, note="No engine's files are in sight.")]
     for device, folder in by_device.items():
-        ours, note = [cache] * (device == cache_device), f"Mounted at {host.mount_of(folder)[0]}"
-        meters.append(_filled(_MODELS, host.read_drive(folder), ours, note=note, decimal=True))
-    if cache_device not in by_device:
-        drive = host.read_drive(Path(status.cache_dir))
-        meters.append(_filled("Cache drive", drive, [cache], note=status.cache_dir, decimal=True))
+        own, note = ours(caches.pop(device, [])), f"Mounted at {host.mount_of(folder)[0]}"
+        meters.append(_filled(_MODELS, host.read_drive(folder), own, note=note, decimal=True))
+    for each in caches.pop(0, []):
+        note = f"{each.folder}: {each.problem}."
+        meters.append(_filled("Cache drive", None, ours([each]), note=note, decimal=True))
+    for drives in caches.values():
+        capacity, note = (
+            host.read_drive(Path(drives[0].folder)),
+            ", ".join(x.folder for x in drives),
+        )
+        meters.append(_filled("Cache drive", capacity, ours(drives), note=note, decimal=True))
     return meters
 
 

@@ -11,12 +11,15 @@ from typing import Any
 
 import msgspec
 
-from ..rules.keys import SlotLayout
-from .home import Home, write_atomically
+from ..rules.keys import SlotLayout, digest_of
+from ..rules.settings import SettingsError
+from .home import Home, own_variables, write_atomically
 
 MAX_DESCRIPTIONS = 64
 MAX_SHOWN, MAX_VALUE_LENGTH = 3, 40
 _DERIVED = ("layout", "shards")  # These mostly follow from those before them.
+_NAMELESS = ("vllm", "cache", "parallel", "kernels", "layout")  # These tell of no model.
+_HIDDEN = "hidden, since a key is set: "
 _LABELS = {"vllm": "vLLM", "cache_dtype": "KV cache dtype"}
 
 
@@ -37,7 +40,28 @@ def _file(home: Home, namespace: str) -> Path:
     return home.state / f"namespace-{re.sub(r'[^0-9a-z]', '', namespace)}.json"
 
 
+def _concealed(description: Description) -> Description:
+    inputs = dict(description.inputs)
+    for name, value in inputs.items():
+        if value and name not in _NAMELESS and not str(value).startswith(_HIDDEN):
+            inputs[name] = _HIDDEN + digest_of({name: value})
+    return Description(inputs, description.blocks)
+
+
+def conceal(home: Home) -> None:
+    """Those from before the key, or from an engine that doesn't know of it."""
+    for file in home.state.glob("namespace-*.json"):
+        found = read(home, file.stem.removeprefix("namespace-"))
+        if found and (hidden := _concealed(found)) != found:
+            write_atomically(file, msgspec.json.encode(hidden).decode())
+
+
 def record(home: Home, namespace: str, description: Description) -> None:
+    try:
+        has_key = home.key_file(home.settings(own_variables())) is not None
+    except SettingsError:
+        has_key = True
+    description = _concealed(description) if has_key else description
     write_atomically(_file(home, namespace), msgspec.json.encode(description).decode())
     files = sorted(home.state.glob("namespace-*.json"), key=lambda file: file.stat().st_mtime)
     for file in files[:-MAX_DESCRIPTIONS]:

@@ -41,8 +41,8 @@ def own_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     """With their paths made absolute: the keeper has another working directory."""
     variables = rules.pick_variables(environ)
     if _CACHE_DIR in variables:
-        folder = rules.parse_value("cache_dir", variables[_CACHE_DIR], _CACHE_DIR)
-        variables[_CACHE_DIR] = str(folder.absolute())
+        folders = rules.parse_value("cache_dir", variables[_CACHE_DIR], _CACHE_DIR)
+        variables[_CACHE_DIR] = rules.show_folders(folder.absolute() for folder in folders)
 
     if (name := rules.DEFINITIONS["key_file"].variable) in variables:
         file = rules.parse_value("key_file", variables[name], name)
@@ -214,8 +214,8 @@ class Home:
     def folder_record(self, folder: Path) -> Path:
         return self.state / f"folder-{_short(bytes(folder))}"
 
-    def cache_dir(self, settings: Settings) -> Path:
-        return self.path / settings.cache_dir
+    def cache_dirs(self, settings: Settings) -> list[Path]:
+        return [self.path / folder for folder in settings.cache_dir]
 
     def settings(self, variables: Mapping[str, str]) -> Settings:
         return rules.resolve(variables, self.read_file())

@@ -18,6 +18,7 @@ from ..rules.keys import KEY_BYTES, SlotLayout
 from ..rules.privacy import Reach
 from ..rules.settings import Mode
 from ..rules.units import MIB
+from .drives import DriveStatus, KeyStatus
 
 VERSION = "6"
 OTHER_PROTOCOL = 3  # The exit code of a keeper that was started for another.
@@ -470,6 +471,8 @@ class Status(Message):
     prompt_tokens: int | None
     token_hit_rate: float | None
     missed_tokens: dict[str, int] | None  # By reason.
+    drives: list[DriveStatus] = []
+    key: KeyStatus = KeyStatus()
 
 
 class Forecast(msgspec.Struct):

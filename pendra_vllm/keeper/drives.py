@@ -27,7 +27,7 @@ class HomeDrives:
 
     def used_folders(self) -> list[Path]:
         """The real path of each that a keeper of this home has opened, and of the default one."""
-        default = Path(os.path.realpath(self._home.cache_dir(Settings())))
+        default = Path(os.path.realpath(self._home.cache_dirs(Settings())[0]))
         return list(dict.fromkeys([default, *self._records()]))
 
     def note(self, path: Path) -> None:

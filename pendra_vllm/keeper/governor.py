@@ -11,7 +11,7 @@ from ..ipc.protocol import SettingsUpdate
 from ..rules import budgets
 from ..rules.budgets import BufferBudget, Capacity, RamBudget
 from ..rules.keys import SlotLayout
-from ..rules.privacy import Policy, policy_for
+from ..rules.privacy import Policy, Reach, policy_for
 from ..rules.settings import DEFINITIONS, Settings, resolve
 from ..tiers.base import Erasure
 from ..tiers.disk.store import DiskStore
@@ -67,8 +67,8 @@ class Governor:
         self._govern()
 
     @property
-    def cache_dir(self) -> Path:
-        return self._host.home / self.settings.cache_dir
+    def cache_dirs(self) -> list[Path]:
+        return [self._host.home / folder for folder in self.settings.cache_dir]
 
     @property
     def has_work(self) -> bool:
@@ -86,19 +86,36 @@ class Governor:
         return resolve(variables, self.file.entries)
 
     def _policy_for(self, variables: Mapping[str, str]) -> Policy:
-        return policy_for(variables, self._own_variables, self.file.entries)
+        policy = policy_for(variables, self._own_variables, self.file.entries)
+        most = Reach.RAM if self.key_conflict(variables) else Reach.ANY
+        return policy._replace(reach=min(policy.reach, most))
+
+    def key_conflict(self, variables: Mapping[str, str]) -> str | None:
+        """For an engine that asks for a key which isn't this keeper's."""
+        name, own = DEFINITIONS["key_file"].variable, self.settings.key_file
+        asked = self.settings_of(variables).key_file if name in variables else None
+        if not isinstance(asked, Path) or (
+            isinstance(own, Path) and asked == self._host.home / own
+        ):
+            return None
+        return (
+            f"An engine's {name} is {asked}, but the keeper's key_file is {own}, so that engine's "
+            "copies stay in RAM. Give both the same"
+        )
 
     def admit(self, peer: Peer, first: bool) -> None:
         hello = peer.hello
         assert hello is not None
         resolve(hello.variables, hello.settings)  # So that bad ones change nothing.
         self.file.recall(hello.settings)
-        peer.policy = self._policy_for(hello.variables)
-        peer.send(0, SettingsUpdate(dict(self.file.entries), peer.policy.reach), None)
         self._engines_due -= peer.is_scheduler
         if first and self.self_started:
             self.host_variables, self._configured = dict(hello.variables), True
             self.settings = self.settings_of(hello.variables)
+        peer.policy = self._policy_for(hello.variables)
+        peer.send(0, SettingsUpdate(dict(self.file.entries), peer.policy.reach), None)
+        if conflict := self.key_conflict(hello.variables):
+            logger.warning("%s.", conflict)
         self._govern()
 
     def attached(self, peer: Peer, layout: SlotLayout, starting: bool) -> None:
@@ -113,12 +130,12 @@ class Governor:
         self._govern()
 
     def _follow(self, earlier: Mapping[str, str]) -> None:
-        entries, cache_dir, before = self.file.entries, self.cache_dir, self.default_policy.mode
+        entries, cache_dirs, before = self.file.entries, self.cache_dirs, self.default_policy.mode
         if self.self_started and not self._cache.engines:  # Their engine has gone.
             for key in {key for key, _ in entries.items() ^ earlier.items()}:
                 self.host_variables.pop(DEFINITIONS[key].variable, None)
         self.settings = self.settings_of(self.host_variables)
-        if self.cache_dir != cache_dir:
+        if self.cache_dirs != cache_dirs:
             self.folders.empty_if_moved()
         self.default_policy = self._policy_for(self._own_variables)
         changes: list[tuple[str | None, str, str]] = [(None, before, self.default_policy.mode)]
@@ -152,12 +169,14 @@ class Governor:
         def matches(layout: SlotLayout, _: bytes) -> bool:
             if layout.namespace in kept or not any(leaves(layout) for leaves in leaving):
                 return False
-            if (name := layout.name) not in told:
+            # With a key, no file may name a model.
+            if (name := layout.namespace if self._disk.keyring.path else layout.name) not in told:
                 told.add(name)
                 logger.info("Deleting the disk copies of %r, whose mode has no disk tier.", name)
             return True
 
-        self._cache.erase_saved(Erasure(matches, "mode"))
+        takes_all = not kept and any(leaves(SlotLayout("", "", "", ())) for leaves in leaving)
+        self._cache.erase_saved(Erasure(matches, "mode", takes_all=takes_all))
 
     def _leave_ram(self, leaves: Callable[[SlotLayout], bool]) -> None:
         users = self._engines_in("memory", "memory+nvme")
@@ -169,15 +188,16 @@ class Governor:
         self._govern()
 
     def _govern(self) -> None:
-        key_file = self.settings.key_file
-        self._disk.keyring.follow(
-            self._host.home / key_file if isinstance(key_file, Path) else None
-        )
+        key_file, keyring = self.settings.key_file, self._disk.keyring
+        path = self._host.home / key_file if isinstance(key_file, Path) else None
+        if keyring.path not in (None, path):  # These were handed over to be saved under that key.
+            self._cache.write_behind.drop_backlog()
+        keyring.follow(path)
         as_service = not self.self_started and self.default_policy.mode == "memory+nvme"
         wanted = as_service or bool(self._engines_in("memory+nvme"))
         settings = replace(self.settings, ttl=self._ttl)
         is_writing = self._cache.write_behind.pending_blocks > 0
-        self.folders.govern(settings, self.cache_dir, wanted, keep_open=is_writing)
+        self.folders.govern(settings, self.cache_dirs, wanted, keep_open=is_writing)
         if self._leaving_disk:
             self._leave_disk()
         self.govern_ram()
@@ -191,7 +211,7 @@ class Governor:
         files = folders.bytes_in_ram
         if files and not self._was_indexed:  # Till now they passed for another program's.
             self._ram_budget = RamBudget()
-        self._was_indexed = bool(folders.index and folders.index.indexed)
+        self._was_indexed = folders.is_scanned
         self.spare = self._ram_budget.spare(memory, resident + files, now, wanted)
         budget = budgets.ram_limit(self.settings, memory.total, self.spare)
         if self._configured:
@@ -201,7 +221,7 @@ class Governor:
         share = budgets.ram_share(self.settings, memory.total)
         ram.cause = "pressure" if budget < share else "full"
 
-        users = self._engines_in("memory+nvme") if folders.index else []
+        users = self._engines_in("memory+nvme") if folders.serving else []
         buffer = budgets.BUFFER_PER_WORKER * sum(peer.shard is not None for peer in users)
         is_writing = cache.write_behind.pending_blocks > 0
         self.buffer_wanted = max(buffer, self.buffer_wanted * is_writing)
@@ -214,9 +234,9 @@ class Governor:
 
     def housekeep(self) -> None:
         """A slice of each chore."""
-        cache, index = self._cache, self.folders.index
+        cache = self._cache
         cache.store.advance()
-        if index and index.indexed and not self._was_indexed:
+        if self.folders.is_scanned and not self._was_indexed:
             self.govern_ram()
         is_expiring = cache.expire(self._ttl)
         cache.keeps.chores.run()

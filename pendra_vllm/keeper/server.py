@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import json
 import logging
 import os
 import resource
@@ -19,6 +20,7 @@ import aiofiles
 import msgspec
 
 from .. import host
+from ..ipc import descriptions
 from ..ipc.home import Home, write_atomically
 from ..tiers.context import Context, TierStats
 from ..tiers.disk.store import DiskStore
@@ -36,6 +38,7 @@ TICK_SECONDS = 0.2
 RECORD_SECONDS = 60.0
 COLLECTED_BLOCKS = 200_000  # With more, a full garbage collection would hold lookups up.
 THREADS = threads_for(len(os.sched_getaffinity(0)))
+_Spent = tuple[float, float]  # Of a write budget, and when by the wall clock.
 
 
 def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> NoReturn:
@@ -68,8 +71,9 @@ class _Process:
         self._jobs = ThreadJobs(THREADS)
         context = Context(host.steady_time, time.time, self._jobs, TierStats())
         self._drives = HomeDrives(home, will_write=True)
-        self._disk = DiskStore(context, self._drives, self._drives.used_folders())
-        self._cache, self._budget = Cache(context, self._disk), self._disk.writer.budget
+        used = self._drives.used_folders()
+        self._disk = DiskStore(context, self._drives, used, self._jobs.for_a_folder)
+        self._cache = Cache(context, self._disk)
         read_memory = partial(host.read_memory, host.memory_cgroups())
         running = len(home.running_engines())
         readings = Readings(home.path, read_memory, home.read_file_if_any, running)
@@ -112,13 +116,17 @@ class _Process:
     async def _load_record(self) -> None:
         with contextlib.suppress(OSError, ValueError):
             async with aiofiles.open(self._record, "rb") as file:
-                spent, at = msgspec.json.decode(await file.read(), type=tuple[float, float])
-            self._budget.spent = spent
-            self._budget.spent_at = self._cache.clock() - max(time.time() - at, 0)
+                record = msgspec.json.decode(await file.read(), type=dict[str, _Spent] | _Spent)
+            for path, place in self._disk.folders.places.items():
+                # An earlier release kept one figure, for its one drive.
+                spent, at = record.get(str(path), (0, 0)) if isinstance(record, dict) else record
+                place.writer.budget.recall(spent, self._cache.clock() - max(time.time() - at, 0))
 
     def _save_record(self) -> None:
-        at = time.time() - (self._cache.clock() - self._budget.spent_at)
-        write_atomically(self._record, f"[{self._budget.spent}, {at}]")
+        ahead, places = time.time() - self._cache.clock(), list(self._disk.folders.places.values())
+        budgets = {str(place.path): place.writer.budget for place in places}
+        record = {path: (each.spent, each.spent_at + ahead) for path, each in budgets.items()}
+        write_atomically(self._record, json.dumps(record))
 
     def _leave(self) -> None:
         self._doorway.close()
@@ -139,6 +147,7 @@ class _Process:
         self._listen(listener)
         logger.info("The keeper for %s is up, as pid %d.", self._home.path, os.getpid())
         recorded_bytes, recorded_at, collected_at = 0, float("-inf"), cache.clock()
+        concealed_at = float("-inf")
         while not service.has_stopped():
             await asyncio.sleep(TICK_SECONDS if service.stop_by is None else 0.01)
             service.tick()
@@ -150,6 +159,9 @@ class _Process:
             if written > recorded_bytes and now - recorded_at > RECORD_SECONDS:
                 recorded_bytes, recorded_at = written, now
                 self._jobs.run("chores", self._save_record, bool)
+            if self._disk.keyring.path and now - concealed_at > RECORD_SECONDS:
+                concealed_at = now
+                self._jobs.run("chores", partial(descriptions.conceal, self._home), bool)
             if now - collected_at > RECORD_SECONDS and self._is_small():
                 collected_at = now
                 gc.collect()

@@ -236,6 +236,7 @@ class Service:
             blocks = self.cache.write_behind.pending_blocks
             logger.info("Stopping, with %d blocks to write.", blocks)
             self.stop_by = self.cache.clock() + STOP_SECONDS
+            self.governor.folders.stop_encrypting()
 
     def has_stopped(self) -> bool:
         if self.stop_by is None:

@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Iterable
 
 from .. import __version__
+from ..ipc.drives import first_problem
 from ..ipc.protocol import EngineStatus, Report, Status, TierStatus
 from ..rules.budgets import NO_BUFFER, NO_SPARE_MEMORY, ram_share
-from ..rules.settings import MODES, Share
+from ..rules.settings import MODES, Share, show_folders
 from .cache.cache import Cache
 from .cache.peer import Peer
 from .governor import Governor
+from .insight.drives import drives_status, key_status
 
 TIERS = ("gpu", "ram", "disk")
 _COUNTS = ("reused_tokens", "lookups", "hits", "saved_seconds")
@@ -106,11 +108,14 @@ def build_status(cache: Cache, governor: Governor, reported: ReportedStats) -> S
         ram.limit_source += "; less the cache folder, which is in RAM"
 
     disk, saved = tiers["disk"], cache.store.status()
+    drives, key = drives_status(governor.folders), key_status(governor.folders)
     disk.held_bytes, disk.limit_bytes = saved.held_bytes, 0
     if mode == "memory+nvme":
         disk.limit_bytes, disk.limit_source = cache.store.limit, saved.limit_source
         has_no_buffer = governor.buffer_wanted and not cache.ram.capacity
-        disk.problem = saved.problem or (NO_BUFFER if has_no_buffer else None)
+        conflicts = (governor.key_conflict(x.hello.variables) for x in cache.engines if x.hello)
+        disk.problem = first_problem(drives, key) or (NO_BUFFER if has_no_buffer else None)
+        disk.problem = next(filter(None, conflicts), disk.problem)
     elif saved.unreadable:
         disk.problem = saved.problem
 
@@ -121,7 +126,7 @@ def build_status(cache: Cache, governor: Governor, reported: ReportedStats) -> S
         keeper_pid=os.getpid(),
         since=reported.since,
         mode=mode,
-        cache_dir=str(governor.cache_dir),
+        cache_dir=show_folders(governor.cache_dirs),
         pending_writes=cache.write_behind.pending_blocks + cache.leases.storing_blocks(),
         indexed=saved.is_indexed,
         tiers=tiers,
@@ -146,4 +151,6 @@ def build_status(cache: Cache, governor: Governor, reported: ReportedStats) -> S
         prompt_tokens=prompt_tokens,
         token_hit_rate=reused / prompt_tokens if prompt_tokens else None,
         missed_tokens=missed,
+        drives=drives,
+        key=key,
     )

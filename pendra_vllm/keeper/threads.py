@@ -12,6 +12,7 @@ from ..tiers.context import Lane, T
 from ..tiers.disk.writer import WRITES_AT_ONCE
 
 REPORTS_AT_ONCE = 64
+ON_DEMAND: set[Lane] = {"read", "write", "chores", "drive"}  # Each folder has its own.
 
 
 def threads_for(cores: int) -> dict[Lane, int]:
@@ -19,7 +20,7 @@ def threads_for(cores: int) -> dict[Lane, int]:
         "read": min(max(cores, 4), 8),  # Each has megabytes in flight.
         "write": WRITES_AT_ONCE,
         "chores": 4,
-        "drive": 4,  # Each folder has one job there at a time.
+        "drive": 4,  # For following links. Each folder has a thread of its own.
         "home": 1,
         "key": 1,
         "memory": min(max(cores // 2, 2), 8),  # One faults in about 2 GB/s, and prefill makes 6.
@@ -32,15 +33,28 @@ class ThreadJobs:
 
     def __init__(self, threads: Mapping[Lane, int]) -> None:
         self.after_some: Callable[[], None] = lambda: None
-        self._loop = asyncio.get_running_loop()
-        self._lanes = {lane: queue.SimpleQueue[tuple[Any, Any]]() for lane in threads}
+        self._loop, self._threads = asyncio.get_running_loop(), threads
+        self._lanes: dict[Lane, queue.SimpleQueue[tuple[Any, Any]]] = {}
         self._ended: deque[Callable[[], None]] = deque()
         self._is_called = False
-        for lane, count in threads.items():
-            for _ in range(count):
-                threading.Thread(target=self._work, args=(lane,), name=lane, daemon=True).start()
+        for lane in threads.keys() - ON_DEMAND:
+            self._start(lane)
+
+    def for_a_folder(self) -> "ThreadJobs":
+        jobs = ThreadJobs(
+            {lane: self._threads[lane] for lane in ON_DEMAND} | {"drive": 1, "release": 1}
+        )
+        jobs.after_some = lambda: self.after_some()
+        return jobs
+
+    def _start(self, lane: Lane) -> None:
+        self._lanes[lane] = queue.SimpleQueue()
+        for _ in range(self._threads[lane]):
+            threading.Thread(target=self._work, args=(lane,), name=lane, daemon=True).start()
 
     def run(self, lane: Lane, work: Callable[[], T], then: Callable[[T | OSError], Any]) -> None:
+        if lane not in self._lanes:
+            self._start(lane)
         self._lanes[lane].put((work, then))
 
     def _work(self, lane: Lane) -> None:

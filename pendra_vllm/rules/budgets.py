@@ -1,7 +1,7 @@
 """How much RAM, disk space and write traffic the cache may take."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .settings import Settings, Share
 from .units import DAY, GB, GIB, MIB, show_size
@@ -22,6 +22,7 @@ class Capacity:
     total: int
     free: int
     in_memory: bool = False  # A drive whose files are RAM, such as tmpfs.
+    device: int | None = field(default=None, compare=False)  # A drive's file system.
 
 
 def ram_share(settings: Settings, total: int) -> int:
@@ -166,6 +167,11 @@ class WriteBudget:
             return float(bool(self.daily))
         left = max(self.allowance(now), 0) / self.daily / (1 - self.UNRATIONED)
         return 1 if left >= 1 else self.FIRST_SHARE * math.sqrt(left)
+
+    def recall(self, spent: float, at: float) -> None:
+        """Takes over another record of the same drive, erring on the side of wear."""
+        if spent > self.spent:
+            self.spent, self.spent_at = spent, at
 
     def spend(self, size: int) -> None:
         if self.daily != math.inf:

@@ -34,7 +34,7 @@ class Settings:
     ram: Literal["auto"] | Share | int = "auto"
     disk_cap: Literal["auto"] | int = "auto"
     disk_writes: Literal["auto", "unlimited"] | int = "auto"
-    cache_dir: Path = Path("kvcache")  # A relative one is under the home.
+    cache_dir: tuple[Path, ...] = (Path("kvcache"),)  # A relative one is under the home.
     shared: Literal["off"] | Address = "off"
     key_file: Literal["unset", "none"] | Path = "unset"
     tenant_cap: Literal["off"] | Share = "off"
@@ -107,6 +107,21 @@ def _folder(text: str) -> Path | None:
         return None
 
 
+def _folders(text: str) -> tuple[Path, ...] | None:
+    """Several are each a whole path, so that a name with a comma is refused, and never split."""
+    names = [name.strip().replace(",,", ",") for name in re.findall(r"(?:,,|[^,])+", text)]
+    is_list = "," in text.replace(",,", "")
+    if is_list and (len(names) < 2 or not all(name.startswith(("/", "~")) for name in names)):
+        return None
+    folders = tuple(filter(None, map(_folder, names)))
+    return folders if len(folders) == len(names) else None
+
+
+def show_folders(folders: Iterable[Path]) -> str:
+    """As `cache_dir` takes them."""
+    return ",".join(str(folder).replace(",", ",,") for folder in folders)
+
+
 def _shared(text: str) -> str | Address | None:
     return "off" if _words(text) in ("off", "none") else parse_address(text)
 
@@ -142,14 +157,17 @@ _SHARED = (
 _KEY_FILE = "the path of a file with at least 32 random bytes, not the key itself; or none"
 _TENANT = "off, or a share above 0% and up to 100% (25%)"
 _WRITES = "auto, unlimited or a size a day (2TB)"
-_FOLDER = "a folder on this host (/mnt/nvme, ~/fast), not a URL"
+_FOLDER = (
+    "a folder on this host (/mnt/nvme, ~/fast), not a URL; or a whole path for each drive, with "
+    "commas between. Write a comma in a folder's own name twice"
+)
 DEFINITIONS = {
     "mode": _choice("PENDRA_KV_CACHE", *MODES),
     "ownership": _choice("PENDRA_OWNERSHIP", "self", "rented", "pendra"),
     "ram": Definition("PENDRA_KV_RAM", _ram, _RAM),
     "disk_cap": Definition("PENDRA_KV_DISK_CAP", _disk_cap, "auto, 0 or a size (250GB, 1.5TiB)"),
     "disk_writes": Definition("PENDRA_KV_DISK_WRITES", _disk_writes, _WRITES),
-    "cache_dir": Definition("PENDRA_KV_CACHE_DIR", _folder, _FOLDER),
+    "cache_dir": Definition("PENDRA_KV_CACHE_DIR", _folders, _FOLDER),
     "shared": Definition("PENDRA_KV_SHARED", _shared, _SHARED),
     "key_file": Definition("PENDRA_KV_KEY_FILE", _key_file, _KEY_FILE),
     "tenant_cap": Definition("PENDRA_KV_TENANT_CAP", _tenant_cap, _TENANT),

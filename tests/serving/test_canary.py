@@ -5,8 +5,12 @@ import os
 import numpy as np
 import pytest
 
+from pendra_vllm.rules.keys import salt_digest
 from pendra_vllm.rules.units import MIB
+from pendra_vllm.tiers.disk.folder import runs_in
+from pendra_vllm.tiers.keyring import read_key
 
+from ..support.host import eventually
 from ..support.models import model
 from ..support.server import Server, prompt
 
@@ -27,6 +31,31 @@ def slots_of(keeper):
         with open(path, "rb") as segment:
             with_content.append(segment.read())
     return b"".join(with_content)
+
+
+def test_with_a_key_the_disk_hits_and_no_file_holds_kv_hashes_or_names(host):
+    (key := host.folder / "key").write_text(os.urandom(32).hex())
+    host.home.write_setting("key_file", str(key))
+    host.home.write_setting("ram", "64MiB")
+    with Server(host, model("llama")) as server:
+        cold = server.complete(tokens := prompt("canary"), cache_salt="acme")
+        host.settle()
+        canary = traces(slots_of(host.keeper()))
+        host.restart_keeper()
+        server.reset_pool()
+        answer, tiers = server.complete_from(tokens, cache_salt="acme")
+        assert tiers == {"disk": 1024} and answer.agrees_with(cold)
+        eventually(lambda: server.metrics()["pendra_kv_key_up"] == 1)
+    runs = list(runs_in(host.cache_dir, read_key(key)))
+    hashes = [block for run in runs for block in run.keys]
+    assert len(canary) > 200_000 and len(hashes) == 32 and runs[0].salt == salt_digest("acme")
+    secrets = [*hashes, runs[0].salt]
+    secrets += [secret.hex().encode() for secret in secrets]
+    secrets += [*runs[0].layout.model.encode().split(b"\n"), b"LlamaForCausalLM"]
+    for path in filter(os.path.isfile, host.home.path.rglob("*")):
+        content = path.read_bytes()
+        assert not [x for x in secrets if x in content], path
+        assert not np.isin(traces(content[: len(content) // 8 * 8]), canary).any(), path
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,8 @@ def audit(cache, disk):
             name: own for name, x in every if (own := [c for c in x if c.salt == salt])
         }
 
-    closed = [*write_behind._queue, *(each.write for each in disk.writer.writing)]
+    places = disk.folders.places.values()
+    closed = [*write_behind._queue, *(each.write for x in places for each in x.writer.writing)]
     pending = [*write_behind._gathering.values(), *closed]
     assert write_behind.pending_blocks == sum(len(run.blocks) for run in pending)
     assert all(
@@ -42,7 +43,7 @@ def audit(cache, disk):
     )
     assert write_behind._closed_runs == Counter(run.tag for run in closed)
     assert all(lease.is_waiting == (lease in leases.waiting) for lease in leases.held.values())
-    reads = {read.transfer for read in disk.reader._running | disk.reader._overdue}
+    reads = {read.transfer for x in places for read in x.reader._running | x.reader._overdue}
     lent = [*leases.held.values(), *leases.orphans]
     holders = [*pending, *lent, *reads]
     fills = [(block, read.shards) for read in reads for block in read.blocks]
@@ -68,6 +69,9 @@ def audit(cache, disk):
     for index in disk.folders.indexes:
         assert set(index.all_runs()) == set(index._by_use) == set(index._by_read)
         assert index.held == index._held_by.total()
+        plain = [run for run in index._by_use if index.folder.wants_key and not run.encoding]
+        assert set(index.plain) == set(plain)
+        assert index.plain_bytes == sum(footprint(run.size) for run in plain)
         for salt, own in index._by_salt.items():
             assert set(own) == {run for run in index._by_use if run.salt == salt}
         assert index.held == sum(footprint(run.size) for run in index._by_use)

@@ -74,11 +74,11 @@ class Drive:
         drive, pwritev = self, os.pwritev
 
         class FaultyFolder(Folder):
-            def write(self, name, layout, salt, keys, shards):
-                drive._check_write(layout, keys, shards)
+            def write(self, run, shards, packs=False):
+                drive._check_write(run, shards)
                 drive._fail_if("read-only")
                 with patch("os.pwritev", lambda *args: drive._write(pwritev, *args)):
-                    return super().write(name, layout, salt, keys, shards)
+                    return super().write(run, shards, packs)
 
             def read(self, *args):
                 drive._fail_if(*UNREADABLE)

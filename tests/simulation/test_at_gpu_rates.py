@@ -155,7 +155,7 @@ def test_no_slice_of_a_large_chore_handles_more_than_a_few_thousand_blocks(world
     for start in range(0, blocks, 16):
         own, name = tuple(keys[start : start + 16]), f"{start // 2048}/{start}.kv"
         run = Run(pool.layout, b"", own, b"", name, 200_000, world.now, world.now)
-        world.disk.folders.index.add(run)
+        world.disk.folders.indexes[0].add(run)
     counts = [evicted()]
     if chore == "clear":
         worker.call(p.Clear(thorough=True))

@@ -14,6 +14,8 @@ def test_the_invariants_hold(seed):
     counts = simulate(seed)
     assert min(counts[name] for name in ("blocks stored", "blocks loaded", "blocks written")) > 50
     assert counts["spills"] > 50
+    assert counts["files encrypted later"] or seed not in (1, 5)
+    assert counts["files at rest in kvcache2"] or seed not in (2, 5)
 
 
 @pytest.mark.parametrize(

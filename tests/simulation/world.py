@@ -27,10 +27,12 @@ from pendra_vllm.rules.budgets import BufferBudget, Capacity, RamBudget
 from pendra_vllm.rules.privacy import Reach
 from pendra_vllm.rules.reasons import Reason
 from pendra_vllm.rules.units import GIB, KIB
+from pendra_vllm.tiers.codec import Packing
 from pendra_vllm.tiers.context import Context, TierStats
 from pendra_vllm.tiers.disk import runfile
 from pendra_vllm.tiers.disk.index import FolderIndex
 from pendra_vllm.tiers.disk.store import DiskStore
+from pendra_vllm.tiers.keyring import read_key
 
 from .audit import audit, values_of
 from .engines import LAYOUTS, Worker, content
@@ -90,15 +92,20 @@ class World:
         self.now, self.wall_ahead = 1e3, 1e9
         self.spare = 4 * 1024 * KIB
         self.file = {"disk_cap": "600KiB", "ram": "400KiB"}
+        self.folders = [home / "kvcache", home / "kvcache2"][: 1 + (seed % 8 in (2, 5, 6))]
+        if len(self.folders) > 1:
+            self.file["cache_dir"] = ",".join(map(str, self.folders))
+        self.gets_a_key, self.key = seed % 4 == 1, None  # Part of the way through.
         self.file_is_lost = self.is_invalidating = False
         self.erasures = Counter()  # By family. Its requests in flight end with each.
         self.gone = set()  # Namespace and key of all that is erased, and not sent since.
         self.sent_since = []  # For each `clear` under way.
         self.schedulers, self.told = {}, {}
+        self.numbers = {}  # Of the files, by name.
         self.public = set()  # Namespace and key of all that a request allowed on disk has named.
         self.drive = Drive(self.random, self.check_write)
         self.slow_until = 0
-        self.disk_used = 0
+        self.disk_used = {}
         self.engines, self.dying = [], []
         self.start_keeper()
 
@@ -107,7 +114,7 @@ class World:
         context = Context(
             lambda: self.now, lambda: self.now + self.wall_ahead, self.jobs, TierStats()
         )
-        self.disk = DiskStore(context, self.drive, [self.home / "kvcache"])
+        self.disk = DiskStore(context, self.drive, self.folders)
         self.ended, self.banned = deque(maxlen=20), set()
         self.cache, self.written_at = Cache(context, self.disk), {}
         host = Readings(self.home, lambda: self.read_memory(), self.read_settings_file)
@@ -133,7 +140,9 @@ class World:
         if self.allows_disk(worker, private):
             self.public.update((worker.layout.namespace, key) for key in keys)
 
-    def check_write(self, layout, keys, shards):
+    def check_write(self, run, shards):
+        layout, keys, is_new = run.layout, run.keys, not run.checksums
+        self.counts["files encrypted later"] += not is_new
         for position, key in enumerate(keys):
             assert (layout.namespace, key) in self.public, "a private copy went to disk"
             assert (layout.namespace, key) not in self.gone, "an erased copy went to disk"
@@ -155,7 +164,7 @@ class World:
             assert not held & self.gone, "an erased copy is in RAM"
         for path in self.files() if files else ():
             with path.open("rb") as file, contextlib.suppress(runfile.Damaged):
-                header = runfile.read_header(file.fileno(), path.stat().st_size)
+                header, _ = runfile.read_header(file.fileno(), path.stat().st_size, self.key)
                 saved = {(header.layout.namespace, key) for key in header.keys}
                 assert not saved & self.gone, "an erased copy is on disk"
 
@@ -166,14 +175,25 @@ class World:
             since |= names
 
     def files(self):
-        return sorted(self.home.glob("kvcache/*/*/*/*"), key=lambda path: path.read_bytes()[:24])
+        return sorted(self.home.glob("kvcache*/*/*/*/*"), key=self._steady_order)
+
+    def _steady_order(self, path):
+        """Names and seeds are random, so a replay goes by when each file was begun."""
+        return (
+            self.numbers[f"{path.parent.name}/{path.stem}.kv"]
+            if self.key
+            else path.read_bytes()[:24]
+        )
 
     def check_disk_use(self):
-        before, self.disk_used = self.disk_used, _bytes_under(self.home)
-        cap = self.service.governor.settings.disk_cap
+        before, self.disk_used = self.disk_used, {x: _bytes_under(x) for x in self.folders}
+        cap, places = self.service.governor.settings.disk_cap, self.disk.folders.places.values()
         # A write that began under a higher cap may still land.
-        self.highest_cap = max(cap, self.highest_cap if self.disk.writer.writing else 0)
-        assert self.disk_used <= max(before, self.highest_cap), "the folder grew past the cap"
+        is_writing = any(x.writer.writing for x in places)
+        is_writing |= any(index.encrypting for index in self.disk.folders.indexes)
+        self.highest_cap = max(cap, self.highest_cap if is_writing else 0)
+        for folder, used in self.disk_used.items():
+            assert used <= max(before.get(folder, 0), self.highest_cap), "it grew past the cap"
 
     highest_cap = 0
 
@@ -328,9 +348,7 @@ class World:
     def get_status(self):
         status, cache = self.engines[0][0].call(p.GetStatus()), self.cache
         assert status.tiers["ram"].held_bytes == cache.ram.held
-        assert status.tiers["disk"].held_bytes == (
-            index.held if (index := self.disk.folders.index) else 0
-        )
+        assert status.tiers["disk"].held_bytes == sum(x.held for _, x in self.disk.folders.serving)
         assert not status.unreadable_files or status.tiers["disk"].problem
         self.counts["statuses with unreadable files"] += bool(status.unreadable_files)
 
@@ -533,16 +551,30 @@ class World:
         assert mode != "off" or not ram.mapped
         assert mode in (None, "memory+nvme") or not self.files()
         assert not [path for path in self.files() if path.suffix != ".kv"]
-        if index := self.disk.folders.index:
+        for place, index in self.disk.folders.serving:
             assert index.in_flux == 0
             assert max(index._held_by.values(), default=0) <= index.tenant_limit
-            assert {path.name for path in self.files()} <= {
+            assert {path.name for path in self.files() if place.path in path.parents} <= {
                 Path(run.name).name for run in index._by_use
             }
-            assert _bytes_under(self.home) <= self.service.governor.settings.disk_cap
+            assert _bytes_under(place.path) <= self.service.governor.settings.disk_cap
+            self.counts[f"files at rest in {place.path.name}"] += len(list(index.all_runs()))
+            if self.key and place.writer.budget.share(self.now) == 1:
+                assert all(run.is_encrypted for run in index.all_runs()), "a file stays readable"
+
+    def set_a_key(self):
+        (path := self.home / "key").write_text("k" * 32)
+        self.key, self.file["key_file"] = read_key(path), str(path)
+        self.reload()
 
     def run(self, operations):
         for name in self.random.choices(list(WEIGHTS), WEIGHTS.values(), k=operations):
+            if (
+                self.gets_a_key
+                and not self.key
+                and sum(x.held for x in self.disk.folders.indexes) > 200 * KIB
+            ):
+                self.set_a_key()
             mapped = self.cache.ram.mapped
             capacity = self.cache.ram.capacity
             getattr(self, name)()
@@ -574,8 +606,13 @@ def simulate(seed, operations=OPERATIONS_PER_SEED):
         world.check_eviction(gone := real(disk, runs, cause), cause)
         return gone
 
+    def move(disk, run, new, real=FolderIndex.move):
+        real(disk, run, new)
+        world.written_at[run.name] = world.written_at.get(new.name, -1e9)
+
     def begin_file(disk, size, real=FolderIndex.begin_file):
         world.written_at[name := real(disk, size)] = world.now
+        world.numbers[name] = len(world.numbers)
         return name
 
     counts = Counter()
@@ -593,7 +630,8 @@ def simulate(seed, operations=OPERATIONS_PER_SEED):
         patch("pendra_vllm.tiers.disk.index.SLICE", 48),
         patch("pendra_vllm.tiers.disk.order.PIECE_RUNS", 3),
         patch("pendra_vllm.keeper.cache.changes.KEYS_AT_ONCE", 64),
-        patch.multiple(FolderIndex, evict=evict, begin_file=begin_file),
+        patch.multiple(FolderIndex, evict=evict, begin_file=begin_file, move=move),
+        patch.object(Packing, "pays", lambda *_: False),  # It goes by the real clock.
         patch.object(budgets, "READY_PER_SHARD", 64 * KIB),
         patch("pendra_vllm.rules.worth.LEAST_RETURNS", 20),
         patch("pendra_vllm.tiers.history.REFRESH_REQUESTS", (8, 8)),

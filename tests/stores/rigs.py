@@ -6,13 +6,16 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest.mock import patch
 
 from pendra_vllm.ipc.home import Home
 from pendra_vllm.keeper.drives import HomeDrives
 from pendra_vllm.rules.settings import resolve
+from pendra_vllm.rules.units import PAGE, parse_size
 from pendra_vllm.tiers.context import Context, TierStats
 from pendra_vllm.tiers.disk.folder import Folder
+from pendra_vllm.tiers.disk.runfile import read_header
 from pendra_vllm.tiers.disk.store import DiskStore
 
 
@@ -54,20 +57,31 @@ class Rig:
         self._threads.shutdown()
 
 
+class EachItsOwnDrive(HomeDrives):
+    def read(self, path):
+        return replace(super().read(path), device=hash(path))
+
+
 class DiskRig(Rig):
+    folders, key_file = ("kvcache",), None
+
     def __init__(self, folder, cap="1GB", writes="unlimited"):
         super().__init__()
-        self._home, self._settings = (
-            Home(folder),
-            resolve({}, dict(disk_cap=cap, disk_writes=writes)),
-        )
+        self._home, sizes = Home(folder), {"disk_cap": cap, "disk_writes": writes}
         self._home.create()
-        drives = HomeDrives(self._home, will_write=True)
+        for name, text in sizes.items():  # They are for each drive.
+            sizes[name] = (
+                f"{size // len(self.folders)}B" if (size := parse_size(text.lower())) else text
+            )
+        named = {"cache_dir": ",".join(str(folder / name) for name in self.folders)}
+        self._settings = resolve({}, sizes | named)
+        drives = EachItsOwnDrive(self._home, will_write=True)
         self.store = DiskStore(self.context, drives, drives.used_folders())
         self.until(lambda: self.store.limit and self.store.status().is_indexed)
 
     def govern(self):
-        self.store.folders.govern(self._settings, self._home.cache_dir(self._settings), True, True)
+        self.store.keyring.follow(self.key_file)
+        self.store.folders.govern(self._settings, self._home.cache_dirs(self._settings), True, True)
         self.store.folders.size(0)
 
     def at_rest(self):
@@ -75,13 +89,17 @@ class DiskRig(Rig):
         found = b""
         for path in self._home.path.rglob("*.kv"):
             with contextlib.suppress(FileNotFoundError):
-                found += path.read_bytes()
+                found += self._readable(path)
         return found
+
+    def _readable(self, path):
+        return path.read_bytes()
 
     def flip_a_byte(self):
         (path,) = self._home.path.rglob("*.kv")
-        content = path.read_bytes()
-        path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+        content = bytearray(path.read_bytes())
+        content[-PAGE - 1] ^= 1  # Before any padding.
+        path.write_bytes(content)
 
     def failing(self):
         def fail(*_):
@@ -109,4 +127,23 @@ class DiskRig(Rig):
             index.folder.close()
 
 
-RIGS = [DiskRig]
+class KeyedDiskRig(DiskRig):
+    def __init__(self, folder, **limits):
+        self.key_file = folder / "key"
+        self.key_file.write_text("k" * 32)
+        super().__init__(folder, **limits)
+
+    def _readable(self, path):
+        """With the block keys that its key shows, in place of its first bytes."""
+        with path.open("rb") as file:
+            header, _ = read_header(file.fileno(), path.stat().st_size, self.store.keyring.key)
+            content, keys = file.read(), b"".join(header.keys)
+        assert header.keys[0] not in content
+        return keys + content[len(keys) :]
+
+
+class TwoDrivesRig(DiskRig):
+    folders = ("one", "two")
+
+
+RIGS = [DiskRig, KeyedDiskRig, TwoDrivesRig]

@@ -43,7 +43,7 @@ class Run:
 
 def header_of(path):
     with path.open("rb") as file:
-        return read_header(file.fileno(), path.stat().st_size)
+        return read_header(file.fileno(), path.stat().st_size)[0]
 
 
 def read(path, header, shard, first, count):

@@ -30,9 +30,9 @@ def test_where_the_home_and_the_cache_are(tmp_path, monkeypatch):
     for text, path in (("", ".pendra"), ("~/x", "x"), ("'~/x'", "x")):
         assert Home.from_environ({"PENDRA_VLLM_HOME": text}).path == Path.home() / path
     home = Home.from_environ({"PENDRA_VLLM_HOME": "home"})
-    assert home.cache_dir(home.settings({})) == tmp_path / "home/kvcache"
+    assert home.cache_dirs(home.settings({})) == [tmp_path / "home/kvcache"]
     variables = own_variables({"PENDRA_KV_CACHE_DIR": "fast"})
-    assert home.cache_dir(home.settings(variables)) == tmp_path / "fast"
+    assert home.cache_dirs(home.settings(variables)) == [tmp_path / "fast"]
     assert not home.path.exists()  # Reading creates nothing.
 
 

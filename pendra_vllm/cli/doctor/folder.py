@@ -1,5 +1,6 @@
 """The doctor's checks of the cache folder and its drive."""
 
+import contextlib
 import mmap
 import os
 import stat
@@ -9,8 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ... import host
-from ...admin.config import chosen_sizes
-from ...admin.effect import InEffect
+from ...admin.config import show_cap
+from ...admin.effect import InEffect, limits
+from ...admin.offline import real_folders, without_keeper
+from ...ipc.drives import show_key
+from ...rules.budgets import DiskBudget
 from ...rules.units import MIB, show_size
 from ...tiers.disk.folder import SUBFOLDER
 from .finding import Finding
@@ -55,7 +59,21 @@ def measure_reads(folder: Path) -> float:
 
 
 def check_folder(effect: InEffect) -> Iterator[Finding]:
-    folder = effect.home.cache_dir(effect.settings)
+    caps = limits(effect, effect.settings)[1]
+    for folder in real_folders(effect.home, effect.settings).values():
+        yield from _check_one(folder, caps.get(folder))
+    key = (effect.status or without_keeper(effect.home)).key
+    if lines := show_key(key):
+        is_well = not (key.problem or key.file_problem)
+        detail, fix = " ".join(lines), "Point key_file at the key that the copies were saved under."
+        yield Finding("key", "ok", detail) if is_well else Finding("key", "warn", detail, fix)
+    with contextlib.suppress(OSError):
+        if key.file and os.stat(key.file).st_mode & stat.S_IROTH:
+            yield Finding("key", "warn", f"others may read {key.file}", f"chmod 600 {key.file}")
+
+
+def _check_one(folder: Path, cap: DiskBudget | None) -> Iterator[Finding]:
+    """It has no cap if an earlier folder is on the same drive."""
     store = folder / SUBFOLDER
     existing = host.nearest_existing(store)
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
@@ -68,8 +86,12 @@ def check_folder(effect: InEffect) -> Iterator[Finding]:
         yield Finding("cache folder", "ok", str(folder))
     yield judge_drive(*host.mount_of(existing), any(map(os.path.exists, _CONTAINER_MARKS)))
 
-    cap, words = chosen_sizes(effect)["disk_cap"]
-    if not cap:
+    if cap is None:
+        text = f"{folder} is on one drive with another cache folder, so they share its cap"
+        yield Finding("disk cap", "warn", text, "Name one folder for each drive in cache_dir.")
+        return
+    words = show_cap(cap)
+    if not cap.limit:
         fix = "Free some space, set disk_cap, or move cache_dir."
         yield Finding("disk cap", "warn", words, fix)
         return

@@ -15,6 +15,7 @@ from vllm.v1.kv_offload.base import OffloadingMetricMetadata
 
 from ...ipc import protocol as p
 from ...ipc.connection import open_connection
+from ...ipc.drives import DriveStatus, KeyStatus
 from ...ipc.home import Home
 from ...rules.reasons import MEANINGS
 
@@ -38,6 +39,12 @@ DEFINITIONS: dict[str, OffloadingMetricMetadata] = {
     "pendra_kv_pending_writes": Gauge("Blocks on their way to the disk."),
     "pendra_kv_disk_written_bytes": Counter("Bytes written to the disk tier."),
     "pendra_kv_disk_errors": Counter("Disk errors.", ("kind",)),
+    "pendra_kv_drive_held_bytes": Gauge("What the cache folder holds now.", ("folder",)),
+    "pendra_kv_drive_limit_bytes": Gauge("What the cache folder may hold now.", ("folder",)),
+    "pendra_kv_drive_up": Gauge("1 if the cache folder is working.", ("folder",)),
+    "pendra_kv_key_up": Gauge("1 if a key is set, and at hand."),
+    "pendra_kv_unencrypted_bytes": Gauge("With a key, what has yet to be encrypted."),
+    "pendra_kv_locked_files": Gauge("Cache files that were saved under another key."),
     "pendra_kv_evictions": Counter("Blocks dropped from the tier.", _CAUSE),
     "pendra_kv_skipped_stores": Counter("Blocks not stored in the tier.", _CAUSE),
 }
@@ -69,6 +76,7 @@ class KeeperMetrics:
         self._metrics, self._engine_id = metrics, str(config.kv_transfer_config.engine_id)
         self._closing = threading.Event()
         self._seen: tuple[float, dict[Series, int]] | None = None
+        self._folders: set[str] = set()  # All that it has told of.
         zeros = OffloadingConnectorStats()
         for name, series in _FROM_ZERO.items():
             for labels in series:
@@ -101,6 +109,19 @@ class KeeperMetrics:
         self._seen = status.since, counts
         return {series: count - before.get(series, 0) for series, count in counts.items()}
 
+    def _set_disk_gauges(self, stats: OffloadingConnectorStats, status: p.Status | None) -> None:
+        drives = {drive.folder: drive for drive in status.drives} if status else {}
+        self._folders |= drives.keys()
+        for folder in self._folders:
+            drive = drives.get(folder, DriveStatus(folder, problem="it is gone"))
+            stats.set_gauge("pendra_kv_drive_held_bytes", drive.held_bytes, (folder,))
+            stats.set_gauge("pendra_kv_drive_limit_bytes", drive.limit_bytes or 0, (folder,))
+            stats.set_gauge("pendra_kv_drive_up", int(not drive.problem), (folder,))
+        key = status.key if status else KeyStatus()
+        stats.set_gauge("pendra_kv_key_up", int(key.is_at_hand))
+        stats.set_gauge("pendra_kv_unencrypted_bytes", key.unencrypted_bytes)
+        stats.set_gauge("pendra_kv_locked_files", key.locked_files)
+
     def _publish(self, status: p.Status | None) -> None:
         own_id = self._engine_id
         engines = {e.index: e for e in status.engines if e.id.startswith(own_id)} if status else {}
@@ -123,6 +144,7 @@ class KeeperMetrics:
                 stats.set_gauge("pendra_kv_limit_bytes", tier.limit_bytes or 0, (name,))
                 works = bool(tier.limit_bytes) and not tier.problem
                 stats.set_gauge("pendra_kv_tier_up", int(works), (name,))
+            self._set_disk_gauges(stats, status)
             for (name, labels), count in counts.items() if order == 0 else ():
                 stats.increase_counter(f"pendra_kv_{name}", count, labels)
             self._metrics.observe(stats.data, index)

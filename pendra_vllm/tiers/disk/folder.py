@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import math
 import os
 import re
 import secrets
@@ -12,11 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from ...rules.keys import SlotLayout
 from ..base import Extent
+from ..codec import Key
 from . import runfile
-from .runfile import FORMAT_VERSION, Header
+from .runfile import FORMAT_VERSION, Encoding, Header, Locked
 
 SUBFOLDER = "pendra-kv-store"
 FILES_PER_BIN = 128  # Their names fit one directory block.
@@ -29,6 +31,11 @@ class Run(Extent, eq=False, gc=False):
     size: int
     used_at: float  # Kept as the file's access time.
     read_at: float  # Kept as its modification time.
+    encoding: Encoding | None = None
+
+    @property
+    def is_encrypted(self) -> bool:
+        return bool(self.encoding and self.encoding.key)
 
 
 class Scan(msgspec.Struct):
@@ -38,6 +45,8 @@ class Scan(msgspec.Struct):
     damaged: int = 0
     unreadable: int = 0
     unreadable_bytes: int = 0
+    locked: int = 0  # Of the unreadable, those that only lack their key.
+    oldest: float = math.inf  # Of the unreadable, by the wall clock.
     is_measured: bool = True  # Not if its files can't even be listed.
     error: OSError | None = None  # Of the last that was unreadable.
 
@@ -59,31 +68,44 @@ def make_private(folder: Path) -> None:
         folder.mkdir(0o700, exist_ok=True)
 
 
-def describe(runs: Path, name: str) -> Run:
+def describe(runs: Path, name: str, key: Key | None) -> Run:
     fd = os.open(runs / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         if not stat.S_ISREG((found := os.fstat(fd)).st_mode):
             raise runfile.Damaged("it is no plain file")
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead into the blocks.
-        header = runfile.read_header(fd, found.st_size)
-        with contextlib.suppress(OSError):  # Indexing it isn't using it.
-            if os.fstat(fd).st_atime_ns != found.st_atime_ns:
-                os.utime(fd, ns=(found.st_atime_ns, found.st_mtime_ns))
+        try:
+            header, encoding = runfile.read_header(fd, found.st_size, key)
+        finally:
+            with contextlib.suppress(OSError):  # Indexing it isn't using it.
+                if os.fstat(fd).st_atime_ns != found.st_atime_ns:
+                    os.utime(fd, ns=(found.st_atime_ns, found.st_mtime_ns))
     finally:
         os.close(fd)
     described = header.layout, header.salt, header.keys, header.checksums
-    return Run(*described, name, found.st_size, found.st_atime, found.st_mtime)
+    return Run(*described, name, found.st_size, found.st_atime, found.st_mtime, encoding)
 
 
-def runs_in(cache_dir: Path) -> Iterator[Run]:
-    """Those that can be read. It takes no lock, and deletes nothing."""
+def runs_in(cache_dir: Path, key: Key | None, locked: list[int] | None = None) -> Iterator[Run]:
+    """Those that can be read. It takes no lock, and deletes nothing.
+
+    `locked` gets the size of each that was saved under another key.
+    """
     for path in (runs := cache_dir / SUBFOLDER / f"v{FORMAT_VERSION}").glob(f"*/*{_SUFFIX}"):
         with contextlib.suppress(OSError):
-            yield describe(runs, f"{path.parent.name}/{path.name}")
+            try:
+                yield describe(runs, f"{path.parent.name}/{path.name}", key)
+            except Locked:
+                if locked is not None:
+                    locked.append(path.stat().st_size)
 
 
 class Folder:
     """Holds the folder's lock until it is closed."""
+
+    # Set as it is opened. Under another key it is opened afresh.
+    key: Key | None = None
+    wants_key: bool = False
 
     def __init__(self, cache_dir: Path) -> None:
         self.root = cache_dir / SUBFOLDER
@@ -137,7 +159,12 @@ class Folder:
     def _scan_file(self, name: str, scan: Scan, stale_before: float) -> bool:
         """Whether it stays."""
         try:
-            scan.runs.append(self._describe(name))
+            run = self._describe(name)
+            if self.wants_key and run.encoding and not run.is_encrypted:
+                if self.key:  # Anybody could have made it, and anybody can read it.
+                    return False
+                raise Locked("it was packed with no key")
+            scan.runs.append(run)
         except FileNotFoundError:
             pass
         except OSError as error:
@@ -148,11 +175,13 @@ class Folder:
                 if (found := os.lstat(self._runs / name)).st_mtime < stale_before:
                     return False
                 scan.unreadable_bytes += found.st_size
+                scan.oldest = min(scan.oldest, found.st_mtime)
+            scan.locked += isinstance(error, Locked)
             scan.unreadable, scan.error = scan.unreadable + 1, error.with_traceback(None)
         return True
 
     def _describe(self, name: str) -> Run:
-        return describe(self._runs, name)
+        return describe(self._runs, name, self.key)
 
     def next_name(self) -> str:
         """Doesn't block."""
@@ -161,25 +190,30 @@ class Folder:
         self._files_in_bin += 1
         return f"{self._bin}/{self._files_in_bin}{_SUFFIX}"
 
-    def write(
-        self,
-        name: str,
-        layout: SlotLayout,
-        salt: bytes,
-        keys: tuple[bytes, ...],
-        shards: Sequence[Sequence[memoryview]],
-    ) -> Header:
-        path = self._runs / name
+    def write(self, run: Run, shards: Sequence[Sequence[memoryview]], packs: bool = False) -> Run:
+        """Returns the run as it was written."""
+        path, described = self._runs / run.name, (run.layout, run.salt, run.keys)
+
+        def write() -> Run:
+            if not (self.key or packs):
+                return replace(run, checksums=runfile.write_run(path, *described, shards).checksums)
+            header, how, size = runfile.write_encoded(path, *described, shards, self.key, packs)
+            return replace(run, checksums=header.checksums, encoding=how, size=size)
+
         try:
-            return runfile.write_run(path, layout, salt, keys, shards)
+            return write()
         except FileNotFoundError:  # A new bin, or one that went with its last file.
             self._runs.mkdir(0o700, exist_ok=True)
             path.parent.mkdir(0o700, exist_ok=True)
-            return runfile.write_run(path, layout, salt, keys, shards)
+            return write()
 
     def read(self, run: Run, shard: int, first: int, slots: Sequence[memoryview]) -> None:
+        path = f"{self._runs}/{run.name}"
         header = Header(run.layout, run.salt, run.keys, run.checksums)
-        runfile.read_blocks(f"{self._runs}/{run.name}", header, run.size, shard, first, slots)
+        if run.encoding:
+            runfile.read_encoded(path, header, run.encoding, run.size, shard, first, slots)
+        else:
+            runfile.read_blocks(path, header, run.size, shard, first, slots)
 
     def stamp(self, runs: Iterable[Run], wall_ahead: float) -> list[Run]:
         """Records their times for the next start. Returns those whose files are gone."""

@@ -1,32 +1,34 @@
 """Opens, sizes and closes the cache folders, on the keeper's loop. Only threads touch a drive.
 
-One folder is the disk tier. Any other that this home has used stays open while it holds copies,
-so that they still expire and can be erased.
+The folders that `cache_dir` names are the disk tier. Any other that this home has used stays open
+while it holds copies, so that they still expire and can be erased.
 """
 
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from ...rules import budgets
-from ...rules.budgets import Capacity, DiskBudget
+from ...rules.budgets import Capacity, DiskBudget, WriteBudget
+from ...rules.rates import Rate
 from ...rules.settings import Settings
 from ..base import Erasure
-from ..context import Context
+from ..context import Context, Jobs
 from ..kept import Kept
+from ..keyring import Keyring
 from .folder import Folder, FolderBusy
 from .index import FolderIndex
-from .writer import Writer
+from .place import HUNG_SECONDS, Place
 
 logger = logging.getLogger(__name__)
 
 CHORES_SECONDS = 1.0
-HUNG_SECONDS = 10.0
+KEY_SECONDS = 2.0  # How long a folder waits for the key file before it opens without.
+RATE_VALID_SECONDS = 30.0
 _Look = tuple[Capacity | None, Folder | None]  # No folder if it is absent, or has been replaced.
 
 
@@ -37,111 +39,105 @@ class Drives(Protocol):
     def open(self, path: Path, create: bool) -> Folder | None: ...
 
 
-@dataclass(eq=False)
-class Place:
-    """A cache folder, by its real path."""
-
-    path: Path
-    index: FolderIndex | None = None
-    drive: Capacity | None = None
-    problem: str | None = None
-    is_taken: bool = False  # By another keeper.
-    unexplored: bool = True  # It isn't open, and may hold copies.
-    erasures: list[Erasure] = field(default_factory=list)  # For when it opens.
-    looking_since: float | None = None
-    looked_at: float = -math.inf
-    was_wanted: bool | None = None  # At the last look.
-    held_then: int = 0  # As the drive was last read.
-
-    @property
-    def held(self) -> int:
-        """Our own files must never pass for another program's: they would be evicted for it."""
-        if self.index is None:
-            return 0
-        if self.drive and not self.index.indexed:
-            return max(self.drive.total - self.drive.free, self.index.size)
-        return max(self.index.size, self.held_then)
-
-
 class Folders:
     def __init__(
-        self, context: Context, drives: Drives, used: Iterable[Path], writer: Writer
+        self, context: Context, drives: Drives, used: Iterable[Path], own_jobs: Callable[[], Jobs]
     ) -> None:
-        self.places = {path: Place(path) for path in used}
+        self.places: dict[Path, Place] = {}
+        self.named: dict[Path, Place | None] = {}  # None until its links have been followed.
+        self.current: list[Place] = []  # Those of them that are known, each once.
         self.indexes: list[FolderIndex] = []  # Of every open folder.
-        self.kept = Kept()
-        self.budget = DiskBudget(0, "")
+        self.kept, self.keyring = Kept(), Keyring(context)
+        self.read_rate = Rate(context.clock, RATE_VALID_SECONDS)
+        self.may_encrypt = True
         self.on_change: Callable[[], None] = lambda: None
-        self._context, self._drives, self._writer = context, drives, writer
-        self._current: Place | None = None  # Known once the setting's links have been followed.
+        self._context, self._drives, self._own_jobs = context, drives, own_jobs
         self._settings, self._wanted = Settings(), False
-        self._cache_dir: Path | None = None
-        self._resolving_since: float | None = None
-        self._empties_current = False
-        self._erasures: list[Erasure] = []  # For a folder that is being resolved.
+        self._named_at = self._had_key_at = context.clock()
+        self._write_budgets: dict[object, WriteBudget] = {}  # By device.
+        self._to_empty: list[Place] = []  # Unless they turn out to be named still.
+        self._erasures: list[Erasure] = []  # For the folders that are being resolved.
         self._closing: list[FolderIndex] = []
+        for path in used:
+            self._place(path)
+
+    def _place(self, path: Path) -> Place:
+        if path not in self.places:
+            context = self._context._replace(jobs=self._own_jobs())
+            place = self.places[path] = Place(path, context, self.read_rate)
+            place.erasures += self._erasures
+        return self.places[path]
 
     @property
-    def index(self) -> FolderIndex | None:
-        """The disk tier's."""
-        return self._current.index if self._current else None
+    def serving(self) -> list[tuple[Place, FolderIndex]]:
+        """The disk tier's open folders."""
+        return [(place, place.index) for place in self.current if place.index is not None]
+
+    @property
+    def is_scanned(self) -> bool:
+        return bool(serving := self.serving) and all(index.indexed for _, index in serving)
+
+    @property
+    def _is_resolving(self) -> bool:
+        return None in self.named.values()
+
+    def _is_ready(self, place: Place) -> bool:
+        return place.index is not None or place.was_wanted == self._wanted
 
     @property
     def is_ready(self) -> bool:
-        """Whether the disk tier has been opened, or found not to be usable."""
-        if self._resolving_since is not None or (place := self._current) is None:
-            return False
-        return place.index is not None or place.was_wanted == self._wanted
+        """Whether each folder of the disk tier has been opened, or found not to be usable."""
+        return bool(self.named) and all(x and self._is_ready(x) for x in self.named.values())
 
     @property
     def is_exploring(self) -> bool:
         unexplored = (place.unexplored and not place.problem for place in self.places.values())
-        return self._resolving_since is not None or any(unexplored)
+        return self._is_resolving or any(unexplored)
 
     @property
     def is_indexed(self) -> bool:
         return self.is_ready and not self.is_exploring and all(x.indexed for x in self.indexes)
 
-    @property
-    def problem(self) -> str | None:
-        since = self._resolving_since or (self._current and self._current.looking_since)
-        if since and self._context.clock() - since > HUNG_SECONDS:
-            return f"The drive of {self._cache_dir} doesn't answer"
-        return self._current.problem if self._current else None
+    def unresolved_problem(self, name: Path) -> str | None:
+        hangs = self._context.clock() - self._named_at > HUNG_SECONDS
+        return f"The drive of {name} doesn't answer" if hangs else None
 
     @property
     def bytes_in_ram(self) -> int:
-        """The disk tier's, if its drive is RAM. Until it is indexed, any of that may be ours."""
-        return place.held if (place := self._place_in_ram()) else 0
+        """The disk tier's, on drives that are RAM. Until it is indexed, any of that may be ours."""
+        return sum(place.held for place in self.current if place.is_in_ram)
 
     @property
     def ram_taken(self) -> int:
         """What the RAM tier must leave to the disk tier's files."""
-        place = self._place_in_ram()
-        return max(place.held, self.budget.limit * self._wanted) if place else 0
+        limits = sum(place.budget.limit for place in self.current if place.is_in_ram)
+        return max(self.bytes_in_ram, limits * self._wanted)
 
-    def _place_in_ram(self) -> Place | None:
-        place = self._current
-        return place if place and place.index and place.drive and place.drive.in_memory else None
+    def stop_encrypting(self) -> None:
+        self.may_encrypt = False
 
     def empty_if_moved(self) -> None:
         """Call before a new `cache_dir` that the user has set in place of this one."""
-        self._empties_current = True
+        self._to_empty += self.current
 
     def erase(self, erasure: Erasure) -> None:
-        if self._resolving_since is not None:
+        if self._is_resolving:
             self._erasures.append(erasure)
         for place in self.places.values():
-            if place.index is not None:
-                place.index.erase(erasure)
-            elif erasure.thorough or place.unexplored:
-                place.erasures.append(erasure)
-                place.unexplored, place.problem, place.looked_at = True, None, -math.inf
-                self._look(place)
+            self._erase_at(place, erasure)
+
+    def _erase_at(self, place: Place, erasure: Erasure) -> None:
+        place.writer.cancel(erasure)
+        if place.index is not None:
+            place.index.erase(erasure)
+        elif erasure.thorough or place.unexplored:
+            place.erasures.append(erasure)
+            place.unexplored, place.problem, place.looked_at = True, None, -math.inf
+            self._look(place)
 
     def leftovers(self) -> Iterator[str]:
         """Why an erasure can't be shown to be whole."""
-        if self._resolving_since is not None:
+        if self._is_resolving:
             yield "the cache folder's drive doesn't answer"
         for place in self.places.values():
             if place.index is None and (place.unexplored or place.is_taken):
@@ -149,46 +145,73 @@ class Folders:
         for index in self.indexes:
             yield from index.leftovers()
 
-    def govern(self, settings: Settings, cache_dir: Path, wanted: bool, keep_open: bool) -> None:
+    def has_key_of(self, index: FolderIndex) -> bool:
+        wants_key = self.keyring.path is not None
+        return index.folder.key is self.keyring.key and index.folder.wants_key == wants_key
+
+    def govern(
+        self, settings: Settings, cache_dirs: Sequence[Path], wanted: bool, keep_open: bool
+    ) -> None:
         """`wanted`: an engine may use the disk."""
-        if self._current and (settings != self._settings or wanted != self._wanted):
-            self._current.looked_at = -math.inf
+        if settings != self._settings or wanted != self._wanted:
+            for place in self.current:
+                place.looked_at = -math.inf
         self._settings, self._wanted = settings, wanted
-        if cache_dir != self._cache_dir:
-            self._cache_dir, self._resolving_since = cache_dir, self._context.clock()
-            resolve = partial(os.path.realpath, cache_dir)
-            self._context.jobs.run("drive", resolve, partial(self._resolved, cache_dir))
+        if not self.keyring.is_pending:
+            self._had_key_at = self._context.clock()
+        if list(dict.fromkeys(cache_dirs)) != list(self.named):
+            self._rename(cache_dirs)
         for place in self.places.values():
-            index, in_use = place.index, place is self._current and (wanted or keep_open)
-            in_use |= place.looking_since is not None  # A thread has its descriptor.
-            if index and not (in_use or index.size or index.busy or index.scanner.unreadable):
+            if (index := place.index) is None or place.looking_since is not None:
+                continue  # A thread has its descriptor.
+            in_use = place in self.current and (wanted or keep_open)
+            if not self.has_key_of(index):
+                self._reopen(place)
+            elif not (in_use or index.size or index.busy or index.scanner.unreadable):
                 self._close(place)  # With nothing to expire, another keeper may have it.
-            self._look(place)
         for index in [index for index in self._closing if not index.busy]:
             index.folder.close()
             self._closing.remove(index)
             self.indexes.remove(index)
+        for place in self.places.values():
+            self._look(place)
 
-    def _resolved(self, cache_dir: Path, real: str | OSError) -> None:
-        if cache_dir != self._cache_dir:
-            return
-        path = cache_dir if isinstance(real, OSError) else Path(real)
-        place = self.places.setdefault(path, Place(path, erasures=list(self._erasures)))
-        if self._empties_current and (left := self.index) and place is not self._current:
-            self._writer.cancel(erasure := Erasure(lambda *_: True, "moved"))
-            left.erase(erasure)
-        self._current, place.looked_at = place, -math.inf
-        self._writer.forget_error()
+    def _rename(self, names: Sequence[Path]) -> None:
+        new = [name for name in dict.fromkeys(names) if name not in self.named]
+        self.named = {name: self.named.get(name) for name in names}
+        self._named_at = self._context.clock()
+        self._follow_names()
+        for name in new:
+            resolve = partial(os.path.realpath, name)
+            self._context.jobs.run("drive", resolve, partial(self._resolved, name))
+
+    def _resolved(self, name: Path, real: str | OSError) -> None:
+        if name in self.named:
+            place = self.named[name] = self._place(
+                name if isinstance(real, OSError) else Path(real)
+            )
+            place.looked_at = -math.inf
+            place.writer.forget_error()
+            self._follow_names()
+            self._look(place)
+
+    def _follow_names(self) -> None:
+        self.current = list(dict.fromkeys(filter(None, self.named.values())))
         self._context.stats.journal.start_afresh()
-        self._resolving_since, self._empties_current, self._erasures = None, False, []
-        self._look(place)
+        if not self._is_resolving:
+            left, self._to_empty, self._erasures = set(self._to_empty) - set(self.current), [], []
+            for place in left:
+                self._erase_at(place, Erasure(lambda *_: True, "moved", takes_all=True))
 
     def _look(self, place: Place) -> None:
-        now, in_use = self._context.clock(), place is self._current and self._wanted
+        now, is_current = self._context.clock(), place in self.current
+        in_use = is_current and self._wanted
         due = place.looking_since is None and now - place.looked_at >= CHORES_SECONDS
         # A folder that it has just left is still locked.
         leaving = any(index.folder.root.parent == place.path for index in self._closing)
-        if not due or leaving or not (place.index or place.unexplored or place is self._current):
+        if not due or leaving or not (place.index or place.unexplored or is_current):
+            return
+        if self.keyring.is_pending and now - self._had_key_at < KEY_SECONDS:
             return
         place.looking_since = place.looked_at = now
         if index := place.index:
@@ -214,7 +237,7 @@ class Folders:
             if place.looked_at == -math.inf:  # Something has changed meanwhile.
                 self._look(place)
 
-        self._context.jobs.run("drive", look, looked)
+        place.context.jobs.run("drive", look, looked)
 
     def _failed(self, place: Place, error: OSError) -> None:
         problem = f"Can't use {place.path}: {error.strerror or error}"
@@ -228,19 +251,26 @@ class Folders:
         """`is_latest`: no erasure has come since the look began."""
         (place.drive, folder), place.problem = look, None
         if index is not None:
-            if index is place.index and folder is None:
-                self._close(place)
-                place.unexplored, place.looked_at = True, -math.inf
+            if index is place.index and (folder is None or not self.has_key_of(index)):
+                self._reopen(place)
             return
         if folder is not None:
-            place.index = FolderIndex(folder, self.kept, self._context)
+            folder.key, folder.wants_key = self.keyring.key, self.keyring.path is not None
+            place.index = FolderIndex(folder, self.kept, place.context)
+            place.writer.share_budget(self._write_budgets.setdefault(place.device, WriteBudget()))
             self.indexes.append(place.index)
             for erasure in place.erasures:
                 place.index.erase(erasure)
-            if not any(erasure.thorough for erasure in place.erasures):  # Which have begun a scan.
+            if not any(x.thorough or x.takes_all for x in place.erasures):  # Which begin a scan.
                 place.index.scanner.scan()
         if folder is not None or is_latest:
             place.unexplored, place.erasures = False, []
+
+    def _reopen(self, place: Place) -> None:
+        assert place.index is not None
+        place.erasures += place.index.binding  # They may match what couldn't be read till now.
+        self._close(place)
+        place.unexplored, place.looked_at, place.was_wanted = True, -math.inf, None
 
     def _close(self, place: Place) -> None:
         assert place.index is not None
@@ -251,9 +281,24 @@ class Folders:
 
     def size(self, ram: int) -> None:
         """`ram` is the budget that files on tmpfs come out of."""
-        if (place := self._current) and self.is_ready:
-            budget = budgets.disk_budget(self._settings, place.drive, place.held)
-            self.budget = budgets.within_ram(budget, place.drive, ram)
-            self._writer.set_budget(budgets.daily_writes(self._settings, place.drive))
+        drives: dict[object, list[Place]] = {}
+        for place in filter(self._is_ready, self.current):
+            drives.setdefault(place.device if place.index else place.path, []).append(place)
+        ram //= max(sum(first.is_in_ram for first, *_ in drives.values()), 1)
+        for places in drives.values():
+            self._size_drive(places, ram)
+        for place in (place for place in self.places.values() if place.index):
+            place.writer.set_budget(budgets.daily_writes(self._settings, place.drive))
+
+    def _size_drive(self, places: list[Place], ram: int) -> None:
+        """The fullest of its folders is written. The others still serve, out of the same cap."""
+        sizes = {place: place.index.size if place.index else 0 for place in places}
+        main = max(places, key=sizes.__getitem__)
+        budget = budgets.disk_budget(self._settings, main.drive, sum(x.held for x in places))
+        budget = budgets.within_ram(budget, main.drive, ram)
+        shares = DiskBudget(0, f"it is only read, since it is on one drive with {main.path}")
+        for place in places:
+            place.budget, place.is_written = budget if place is main else shares, place is main
+            others = sum(sizes.values()) - sizes[main] if place is main else 0
             if place.index is not None:
-                place.index.set_limit(self.budget.limit, self._settings.tenant_share)
+                place.index.set_limit(max(budget.limit - others, 0), self._settings.tenant_share)

@@ -7,19 +7,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from ...rules.keys import SlotLayout
 from ...rules.units import KIB, PAGE
 from ..base import Erasure, Holding, Outcome
 from ..context import SLICE, Context, Slices
 from ..kept import Kept
 from ..keymap import KeyMap
-from .folder import Folder, Run, is_lost
+from .folder import Folder, Run, Scan, is_lost
 from .order import Order
 from .scanner import Scanner
 
 FOLDER_OVERHEAD = 32 * KIB  # The folders themselves count towards the cap.
 CLOCK_STEP_SECONDS = 5.0
 RECENT_RUNS = 2**15
+LOCKED = "were saved under a key that isn't at hand"
 FILE_COST = 8  # In blocks of a slice.
 
 
@@ -51,6 +54,9 @@ class FolderIndex:
         self.in_flux = 0  # Files being written or deleted: on the drive, not in the index.
         self.indexed = False
         self.runs: dict[str, KeyMap[Run]] = {}  # By namespace.
+        self.plain: dict[Run, None] = {}  # With a key, those that have yet to be encrypted.
+        self.plain_bytes = 0
+        self.encrypting = False
         self.scanner = Scanner(folder, self._is_known, context)
         self._is_over_limit = False
         self._bins: dict[str, dict[str, Run]] = {}
@@ -66,14 +72,17 @@ class FolderIndex:
         self._layouts: dict[SlotLayout, SlotLayout] = {}
         self._deleting = self._stamping = self._writing = 0
         self._erasing: list[Erasure] = []  # Their slices are under way.
-        self._binding: list[Erasure] = []  # A scan must still obey these.
+        self.binding: list[Erasure] = []  # A scan must still obey these.
         self._slices = Slices()
         self._clock, self._wall_clock, self._jobs, self._stats = context
-        self._wall_ahead = self._first_wall_ahead = self._wall_clock() - self._clock()
+        self.wall_ahead = self._first_wall_ahead = self._wall_clock() - self._clock()
 
     def _is_known(self, name: str) -> bool:
         """Also for the scanning threads."""
         return name in self._names_in_flux or name in self._bins.get(name.partition("/")[0], ())
+
+    def __contains__(self, run: Run) -> bool:
+        return run in self._by_use
 
     def all_runs(self) -> Iterator[Run]:
         """Safe to go on with after a change."""
@@ -93,17 +102,17 @@ class FolderIndex:
         found, _ = _slice(scanner.found.popleft() for _ in range(len(scanner.found)))
         for run in found:
             if not self._is_known(run.name):
-                run.used_at = min(run.used_at - self._wall_ahead, now)
-                run.read_at = min(run.read_at - self._wall_ahead, now)
+                run.used_at = min(run.used_at - self.wall_ahead, now)
+                run.read_at = min(run.read_at - self.wall_ahead, now)
                 run.layout = self._layouts.setdefault(run.layout, run.layout)  # One for all.
                 self.add(run)
                 self._is_sorted = False
-        for erasure in self._binding:
+        for erasure in self.binding:
             self._erase_among(found, erasure)
         self._slices.run()
         if not scanner.backlog:
             if not scanner.unreadable:
-                self._binding.clear()
+                self.binding.clear()
             if not self._is_sorted:
                 self._is_sorted = True
                 self._slices.add(self._sort())
@@ -149,8 +158,8 @@ class FolderIndex:
 
     @property
     def backlog(self) -> int:
-        """Of scanning and deleting."""
-        return self.scanner.backlog + len(self._erasing) + self._deleting
+        """Of what an erasure waits for."""
+        return self.scanner.backlog + len(self._erasing) + self._deleting + self.encrypting
 
     @property
     def busy(self) -> bool:
@@ -163,14 +172,19 @@ class FolderIndex:
             yield f"the drive of {root} doesn't answer"
         if self._undeleted:
             yield f"some files in {root} can't be deleted"
-        for scan in itertools.islice(self.scanner.unreadable.values(), 1):
+        if locked := self.scanner.locked:
+            yield f"{locked:,} files in {root} {LOCKED}, so only a `clear` of everything takes them"
+        for scan in itertools.islice(self._failed_scans(), 1):
             yield f"some files in {root} can't be read: {scan.error and scan.error.strerror}"
+
+    def _failed_scans(self) -> Iterator[Scan]:
+        return (scan for scan in self.scanner.unreadable.values() if scan.unreadable > scan.locked)
 
     def unreadable(self) -> tuple[int, OSError | None]:
         """How many files or bins can't be read, and one of the errors."""
-        scans = self.scanner.unreadable.values()
+        scans = list(self._failed_scans())
         errors = itertools.chain((scan.error for scan in scans), self._failing.values())
-        return sum(scan.unreadable for scan in scans) + len(self._failing), next(errors, None)
+        return sum(x.unreadable - x.locked for x in scans) + len(self._failing), next(errors, None)
 
     def find(self, namespace: str, keys: Sequence[bytes]) -> Sequence[Run | None]:
         if namespace not in self.runs:
@@ -187,14 +201,48 @@ class FolderIndex:
         self._writing += 1
         return name
 
-    def end_file(self, run: Run, exists: bool, keep: bool) -> None:
+    def end_file(self, planned: Run, run: Run | None, keep: bool) -> None:
+        """`run` is what was written, if anything was."""
         self._writing -= 1
-        if exists and not keep:
+        self.in_flux += run.size - planned.size if run else 0
+        if run and not keep:
             self._delete([run])
             return
-        if exists:
+        if run:
             self.add(run)
-        self._settle(run)
+        self._settle(run or planned)
+
+    def can_move(self, run: Run) -> bool:
+        """Not while a walk over the bins could miss it, or a thread may be stamping its file."""
+        return run in self and not (self._slices or self._stamping)
+
+    def move(self, run: Run, new: Run) -> None:
+        """It keeps its place in each order, and takes that file. `new` is left with the old one."""
+        self._count(run, -1)
+        old = replace(run)
+        for name in ("name", "size", "checksums", "encoding"):
+            setattr(run, name, getattr(new, name))
+            setattr(new, name, getattr(old, name))
+        self._count(run, 1)
+        self._names_in_flux ^= {run.name, new.name}
+        self._unstamped.add(run)
+
+    def _count(self, run: Run, sign: int) -> None:
+        """Enters its file in the books, or takes it out."""
+        files = self._bins.setdefault(bin_name := run.name.partition("/")[0], {})
+        is_plain = self.folder.wants_key and not run.encoding
+        if sign > 0:
+            files[run.name] = run
+            if is_plain:
+                self.plain[run] = None
+        else:
+            del files[run.name]
+            self.plain.pop(run, None)
+            if not files:
+                del self._bins[bin_name]
+        self.held += sign * footprint(run.size)
+        self._held_by[run.salt] += sign * footprint(run.size)
+        self.plain_bytes += sign * footprint(run.size) * is_plain
 
     def _settle(self, run: Run) -> None:
         self._names_in_flux.discard(run.name)
@@ -204,21 +252,19 @@ class FolderIndex:
         if (namespace := run.layout.namespace) not in self.runs:
             self.runs[namespace] = KeyMap()
         self.runs[namespace].put_all(run.keys, run)
-        self._bins.setdefault(run.name.partition("/")[0], {})[run.name] = run
         self._stats.journal.note(namespace, run.keys)
         self._note_use(run)
         self._by_read.put(run)
-        self.held += footprint(run.size)
-        self._held_by[run.salt] += footprint(run.size)
+        self._count(run, 1)
 
     def _note_use(self, run: Run) -> None:
         self._by_use.put(run)
         if own := self._by_salt.get(run.salt):
             own.put(run)
 
-    def touch(self, namespace: str, keys: Sequence[bytes]) -> None:
+    def touch(self, namespace: str, keys: Sequence[bytes], now: float) -> None:
         """Last to first, so that a tail goes before the head that it needs."""
-        runs, now = dict.fromkeys(filter(None, self.find(namespace, keys))), self._clock()
+        runs = dict.fromkeys(filter(None, self.find(namespace, keys)))
         for order, run in enumerate(reversed(runs)):
             run.used_at = now + order * 1e-6  # The same order after a restart.
             self._note_use(run)
@@ -247,19 +293,15 @@ class FolderIndex:
     def evict(self, runs: Iterable[Run], cause: str) -> list[Run]:
         gone = [run for run in dict.fromkeys(runs) if run in self._by_use]
         for run in gone:
-            namespace, bin_name = run.layout.namespace, run.name.partition("/")[0]
-            if namespace in self.runs:
+            if (namespace := run.layout.namespace) in self.runs:
                 self.runs[namespace].discard_all(run.keys, run)
             self._stats.journal.note(namespace, run.keys)
             self._names_in_flux.add(run.name)
             self._by_use.remove(run)
             self._by_read.remove(run)
-            del self._bins[bin_name][run.name]
-            if not self._bins[bin_name]:
-                del self._bins[bin_name]
             self._unstamped.discard(run)
             self._failing.pop(run, None)
-            self.held -= footprint(run.size)
+            self._count(run, -1)
             self.in_flux += footprint(run.size)
             self._leave_share(run)
             self._stats.note_eviction("disk", cause, namespace, run.keys)
@@ -270,7 +312,6 @@ class FolderIndex:
         return gone
 
     def _leave_share(self, run: Run) -> None:
-        self._held_by[run.salt] -= footprint(run.size)
         if not self._held_by[run.salt]:
             del self._held_by[run.salt]
             self._by_salt.pop(run.salt, None)
@@ -308,9 +349,9 @@ class FolderIndex:
             self._erasing.remove(erasure)
 
         self._erasing.append(erasure)
-        self._binding.append(erasure)
+        self.binding.append(erasure)
         self._slices.add(slices())
-        if erasure.thorough:
+        if erasure.thorough or erasure.takes_all:
             self.scanner.scan(float("inf" if erasure.takes_all else "-inf"))
 
     def _erase_among(self, runs: list[Run], erasure: Erasure) -> None:
@@ -369,8 +410,8 @@ class FolderIndex:
     def stamp(self) -> None:
         """Records the times of use in the files, for the next start."""
         ahead = self._wall_clock() - self._clock()
-        if self.indexed and abs(ahead - self._wall_ahead) > CLOCK_STEP_SECONDS:
-            self._wall_ahead = ahead
+        if self.indexed and abs(ahead - self.wall_ahead) > CLOCK_STEP_SECONDS:
+            self.wall_ahead = ahead
             self._slices.add(self._restamp())
         if self._unstamped and not self._stamping:
             runs, self._unstamped = self._unstamped, set()
@@ -390,4 +431,4 @@ class FolderIndex:
                 self.evict(gone, "damaged")
 
         self._stamping += 1
-        self._jobs.run("chores", partial(self.folder.stamp, runs, self._wall_ahead), done)
+        self._jobs.run("chores", partial(self.folder.stamp, runs, self.wall_ahead), done)

@@ -1,4 +1,4 @@
-"""Reads run files in threads, and holds each read to its deadline. The keeper's loop owns it."""
+"""Reads one folder's files in threads, each by a deadline. The keeper's loop owns it."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ...rules.rates import Rate
+from ...rules.units import MIB
 from ..base import Outcome, Transfer
 from ..context import Context
 from .folder import Run
@@ -14,7 +15,6 @@ from .index import FolderIndex
 READ_SECONDS = 8.0  # For a read that has begun, or for one that queues while no other ends.
 QUEUE_SECONDS = 30.0  # For one that queues behind a drive that works.
 MAX_OVERDUE = 4  # With so many, the whole folder is a miss.
-RATE_VALID_SECONDS = 30.0
 
 
 @dataclass(eq=False)
@@ -28,8 +28,8 @@ class _Read:
 
 
 class Reader:
-    def __init__(self, context: Context) -> None:
-        self.rate = Rate(context.clock, RATE_VALID_SECONDS)
+    def __init__(self, context: Context, tier_rate: Rate) -> None:
+        self.drive_rate, self._tier_rate = Rate(context.clock), tier_rate
         self._running: set[_Read] = set()
         self._overdue: set[_Read] = set()  # Ended for their callers, but not for their threads.
         self._progress_at = -math.inf
@@ -38,6 +38,9 @@ class Reader:
     @property
     def is_busy(self) -> bool:
         return bool(self._running)
+
+    def is_reading(self, run: Run) -> bool:
+        return any(read.run is run for read in self._running | self._overdue)
 
     def is_behind(self, index: FolderIndex) -> bool:
         return sum(read.index is index for read in self._overdue) >= MAX_OVERDUE
@@ -69,7 +72,10 @@ class Reader:
         if isinstance(result, OSError):
             outcome = read.index.read_failed(read.run, result)
         elif result:
-            self.rate.record(result, read.asked_at)
+            self._tier_rate.record(result, read.asked_at)
+            if result >= MIB:  # A shorter one shows only the latency.
+                stored = read.run.size / (len(read.run.keys) * read.run.layout.block_bytes)
+                self.drive_rate.record(int(result * stored), read.began_at or read.asked_at)
             read.index.was_read(read.run, read.ahead)
             outcome = Outcome.DONE
         if read in self._running:

@@ -9,6 +9,7 @@ from ..context import Context
 from .folder import Folder, Run, Scan
 
 _LISTING = ""  # Stands for the folder itself, among its bins.
+LOCKED_RETRY_SECONDS = 300.0
 
 
 class Scanner:
@@ -18,6 +19,7 @@ class Scanner:
         self._running = 0
         self._folder, self._is_known = folder, is_known
         self._jobs, self._stats = context.jobs, context.stats
+        self._clock, self._retried_at = context.clock, context.clock()
 
     @property
     def backlog(self) -> int:
@@ -26,6 +28,10 @@ class Scanner:
     @property
     def unreadable_bytes(self) -> int:
         return sum(scan.unreadable_bytes for scan in self.unreadable.values())
+
+    @property
+    def locked(self) -> int:
+        return sum(scan.locked for scan in self.unreadable.values())
 
     @property
     def is_measured(self) -> bool:
@@ -51,8 +57,13 @@ class Scanner:
             return
         if _LISTING in self.unreadable:
             self.scan(stale_before)
-        else:
+        elif self._clock() - self._retried_at > LOCKED_RETRY_SECONDS:
+            self._retried_at = self._clock()
             self._scan_bins(list(self.unreadable), stale_before)
+        else:  # Under a wrong key that would be every file, each second.
+            bins = self.unreadable.items()
+            due = [n for n, x in bins if x.unreadable > x.locked or x.oldest < stale_before]
+            self._scan_bins(due, stale_before)
 
     def _scan_bins(self, bins: Iterable[str], stale_before: float) -> None:
         for name in bins:
@@ -70,5 +81,5 @@ class Scanner:
         is_new = self.unreadable.pop(name, None) is None
         if scan.error:
             self.unreadable[name] = scan
-            if is_new:
+            if is_new and scan.unreadable > scan.locked:
                 self._stats.note_disk_error("read", scan.error)

@@ -1,20 +1,24 @@
-"""Writes run files in threads, within the cap and the day's budget. The keeper's loop owns it."""
+"""Writes one folder's files in threads, within its cap and budget. The keeper's loop owns it."""
 
 import math
 from dataclasses import dataclass
 from functools import partial
 
 from ...rules.budgets import WriteBudget
+from ...rules.rates import Rate
 from ...rules.units import KIB
 from ..base import Erasure, Extent, Outcome, Write
+from ..codec import TAG_BYTES, Packing
 from ..context import Context
 from .folder import Run
 from .index import FolderIndex, footprint
-from .runfile import MAX_RUN_BLOCKS, Header, file_size
+from .runfile import MAX_RUN_BLOCKS, file_size
 
 WRITES_AT_ONCE = 2
 WRITE_SECONDS = 10.0
+FILL = 0.95  # Of a cap, the share that one prompt may take.
 PAUSE_AFTER_ERROR_SECONDS = 2.0
+SHUNNED_SECONDS = 30.0  # After an error, while another drive works.
 WRITES_SPENT = "The day's write budget (disk_writes) is nearly spent, so fewer copies are saved"
 
 
@@ -28,8 +32,9 @@ class _Writing:
 
 
 class Writer:
-    def __init__(self, context: Context) -> None:
-        self.budget = WriteBudget()
+    def __init__(self, context: Context, drive_rate: Rate) -> None:
+        self.budget = WriteBudget()  # The folders on one drive share it.
+        self._drive_rate, self._packing = drive_rate, Packing(context.clock)
         self.writing: list[_Writing] = []
         self._error: str | None = None  # Of the last write.
         self._paused_until = -math.inf
@@ -52,24 +57,37 @@ class Writer:
     def allowance(self) -> float:
         return 0 if self.problem else self.budget.allowance(self._clock())
 
-    def forget_error(self) -> None:
-        self._error = None
+    @property
+    def is_due_for_a_try(self) -> bool:
+        """Only a write can show that a drive works again."""
+        is_rested = self._clock() > self._paused_until + SHUNNED_SECONDS
+        return bool(self._error) and is_rested and not self.writing
 
     def set_budget(self, daily: float) -> None:
         self.budget.daily = daily
 
-    def write(self, index: FolderIndex, write: Write, may_wait: bool) -> tuple[int, str] | None:
-        """`may_wait`: reads are under way, and go first."""
+    def share_budget(self, budget: WriteBudget) -> None:
+        budget.recall(self.budget.spent, self.budget.spent_at)
+        self.budget = budget
+
+    def forget_error(self) -> None:
+        self._error = None
+
+    def write(
+        self, index: FolderIndex, write: Write, share: tuple[int, str], may_wait: bool
+    ) -> tuple[int, str] | None:
+        """`share`: what it can afford. `may_wait`: reads are under way, and go first."""
         if len(self.writing) == WRITES_AT_ONCE:
             # Behind a hung drive, the queue would keep half of the RAM tier from newer copies.
             return (0, "backlog") if all(each.is_overdue for each in self.writing) else None
         if may_wait or not index.indexed:
             return None
-        blocks, cause = self._affordable(index, write, extent := write.extent())
+        (blocks, cause), extent = share, write.extent()
         if blocks <= 0:
             return 0, cause
         layout, keys = extent.layout, extent.keys[:blocks]
-        size = file_size(layout, extent.salt, keys)
+        rate = self._drive_rate.recent()
+        size = file_size(layout, extent.salt, keys, encoded=bool(index.folder.key or rate))
         own = sum(footprint(x.run.size) for x in self.writing if x.run.salt == extent.salt)
         if index.shrink_share(extent.salt, footprint(size) + own):
             return None
@@ -81,33 +99,44 @@ class Writer:
         run = Run(layout, extent.salt, keys, b"", index.begin_file(size), size, now, now)
         self.writing.append(writing := _Writing(write, index, run))
         shards = [slots[:blocks] for slots in write.slots().values()]
-        work = partial(index.folder.write, run.name, layout, extent.salt, keys, shards)
+
+        def work() -> Run:
+            packs = rate and self._packing.pays(layout.namespace, shards[0][0], rate)
+            return index.folder.write(run, shards, bool(packs))
+
         self._jobs.run("write", work, partial(self._ended, writing))
         return len(keys), cause
 
-    def _affordable(self, index: FolderIndex, write: Write, extent: Extent) -> tuple[int, str]:
+    def affordable(self, index: FolderIndex, extent: Extent, tail_room: int) -> tuple[int, str]:
+        """How many blocks, and why no more. `tail_room`: what the tier has past their head."""
         if (now := self._clock()) < self._paused_until or not index.scanner.is_measured:
             return 0, "error"
         block, header = extent.layout.block_bytes, 64 * KIB if len(extent.keys) > 64 else 8 * KIB
         # Past this many blocks, a prompt's tail would push out its own head.
-        fits = int((index.tenant_limit - header) * 0.95) // block - write.position
+        fits = int(min(index.tenant_limit * FILL, tail_room) - header * FILL) // block
+        block += TAG_BYTES * len(extent.layout.slot_bytes)
         allowed = (min(self.budget.allowance(now), 2**60) - header) // block
         return min((min(fits, MAX_RUN_BLOCKS), "too_long"), (int(allowed), "write_budget"))
 
-    def _ended(self, writing: _Writing, header: Header | OSError) -> None:
+    def account(self, planned: Run, result: Run | OSError) -> Run | None:
+        """For a write that has ended. Returns its run, unless it failed."""
+        if isinstance(result, OSError):
+            self._stats.note_disk_error("write", result)
+            self._error = f"Can't write to the cache folder: {result.strerror or result}"
+            self._paused_until = self._clock() + PAUSE_AFTER_ERROR_SECONDS
+            return None
+        self._error = None
+        self._stats.disk_written_bytes += result.size
+        self.budget.spend(result.size - planned.size)
+        return result
+
+    def _ended(self, writing: _Writing, result: Run | OSError) -> None:
         self.writing.remove(writing)
-        run, now, failed = writing.run, self._clock(), isinstance(header, OSError)
-        if isinstance(header, OSError):
-            self._stats.note_disk_error("write", header)
-            self._error = f"Can't write to the cache folder: {header.strerror or header}"
-            self._paused_until = now + PAUSE_AFTER_ERROR_SECONDS
-        else:
-            self._error = None
-            self._stats.disk_written_bytes += run.size
-            run.checksums, run.used_at, run.read_at = header.checksums, now, now
-        writing.index.end_file(run, exists=not failed, keep=not writing.is_cancelled)
+        if run := self.account(writing.run, result):
+            run.used_at = run.read_at = self._clock()
+        writing.index.end_file(writing.run, run, keep=not writing.is_cancelled)
         if not writing.is_overdue:
-            writing.write.end(Outcome.UNAVAILABLE if failed else Outcome.DONE)
+            writing.write.end(Outcome.DONE if run else Outcome.UNAVAILABLE)
         writing.write.release()
 
     def cancel(self, erasure: Erasure) -> None:
