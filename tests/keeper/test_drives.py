@@ -76,36 +76,42 @@ def test_a_drive_is_added_shares_the_work_and_is_taken_out(host, folders):
         eventually(lambda: counts(folders) == [0, staying])
 
 
-@pytest.mark.parametrize("fault", ["hung", "unmounted"])
-def test_a_drive_that_fails_costs_only_its_own_copies(host, folders, fault):
+def test_a_drive_that_fails_costs_only_its_own_copies(host, folders):
+    def the_other_goes_on(name, files):
+        eventually(lambda: all(engine.tiers(keys) == "...." for keys in prompts[::2]))
+        assert all(engine.loads_right(keys) for keys in prompts[1::2])
+        for number in range(4):
+            save(host, engine, (name, number))
+        status = eventually(lambda: (s := host.status()).drives[0].problem and s)
+        assert counts(folders)[1] == files and not status.drives[1].problem
+        assert str(folders[0]) in status.tiers["disk"].problem
+        assert any(status.drives[0].problem in meter.note for meter in meters(status))
+
+    def it_comes_back():
+        eventually(lambda: all(engine.tiers(keys) == "dddd" for keys in prompts[::2]))
+
     host.home.write_setting("cache_dir", ",".join(map(str, folders)))
     host.start_keeper(before=OWN_DRIVES)
     with Borrower(host) as engine:
-        prompts = [save(host, engine, number) for number in range(24)]
-    assert counts(folders) == [12, 12]
+        prompts = [save(host, engine, number) for number in range(20)]
+    assert counts(folders) == [10, 10]
     host.shut_down()
     host.start_keeper(before=OWN_DRIVES)
     with Borrower(host) as engine:
-        if fault == "hung":
-            (folders[0] / "hung").touch()
-            for keys in prompts[::2]:  # More reads than a drive has threads.
-                engine.connection.request(Fetch(keys, Reach.ANY))
-        else:
-            host.home.folder_record(folders[0]).write_text(json.dumps([str(folders[0])] * 2))
-            folders[0].rename(folders[0].with_name("away"))
-        eventually(lambda: all(engine.tiers(keys) == "...." for keys in prompts[::2]))
-        assert all(engine.loads_right(keys) for keys in prompts[1::2])
-        for name in "abcd":
-            save(host, engine, name)
-        status = eventually(lambda: (s := host.status()).drives[0].problem and s)
-        assert counts(folders)[1] == 16 and not status.drives[1].problem
-        assert str(folders[0]) in status.tiers["disk"].problem
-        assert any(status.drives[0].problem in meter.note for meter in meters(status))
-        if fault == "hung":
-            (folders[0] / "hung").unlink()
-        else:
-            folders[0].with_name("away").rename(folders[0])
-        eventually(lambda: all(engine.tiers(keys) == "dddd" for keys in prompts[::2]))
+        (folders[0] / "hung").touch()
+        for keys in prompts[::2]:  # More reads than a drive has threads.
+            engine.connection.request(Fetch(keys, Reach.ANY))
+        the_other_goes_on("hung", 14)
+        (folders[0] / "hung").unlink()
+        it_comes_back()
+    host.shut_down()
+    host.start_keeper(before=OWN_DRIVES)
+    with Borrower(host) as engine:
+        host.home.folder_record(folders[0]).write_text(json.dumps([str(folders[0])] * 2))
+        away = folders[0].rename(folders[0].with_name("away"))
+        the_other_goes_on("unmounted", 18)
+        away.rename(folders[0])
+        it_comes_back()
 
 
 def test_folders_on_one_drive_share_its_cap_and_lose_nothing(host, folders, tmp_path):

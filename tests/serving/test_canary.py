@@ -49,9 +49,10 @@ def test_with_a_key_the_disk_hits_and_no_file_holds_kv_hashes_or_names(host):
     runs = list(runs_in(host.cache_dir, read_key(key)))
     hashes = [block for run in runs for block in run.keys]
     assert len(canary) > 200_000 and len(hashes) == 32 and runs[0].salt == salt_digest("acme")
+    assert str(model("llama")) in runs[0].layout.model
     secrets = [*hashes, runs[0].salt]
     secrets += [secret.hex().encode() for secret in secrets]
-    secrets += [*runs[0].layout.model.encode().split(b"\n"), b"LlamaForCausalLM"]
+    secrets += [str(model("llama")).encode(), b"LlamaForCausalLM"]
     for path in filter(os.path.isfile, host.home.path.rglob("*")):
         content = path.read_bytes()
         assert not [x for x in secrets if x in content], path

@@ -200,7 +200,7 @@ class Folders:
         self._context.stats.journal.start_afresh()
         if not self._is_resolving:
             left, self._to_empty, self._erasures = set(self._to_empty) - set(self.current), [], []
-            for place in left:
+            for place in (place for place in left if place.index):
                 self._erase_at(place, Erasure(lambda *_: True, "moved", takes_all=True))
 
     def _look(self, place: Place) -> None:
