@@ -38,7 +38,7 @@ _PREFIX = struct.Struct("<8sII8s")
 _CHECKSUM_BYTES = 8
 _NO_KEY = bytes(8)
 _CLEAR_BYTES = len(_NO_KEY) + SEED_BYTES
-_STEP_BYTES = 2 * MIB  # Of pieces at a time, which bounds each thread's buffer.
+_STEP_BYTES = 4 * MIB  # Of pieces at a time, which bounds each thread's buffer.
 _scratch = Scratch()
 
 

@@ -17,6 +17,7 @@ from .place import Place
 from .writer import FILL
 
 ERASE_SECONDS, QUICK_ERASE_SECONDS = 20.0, 0.5  # Without progress. An engine waits for the second.
+TURNS_OWED = 2  # The most that a drive makes up for, after it was busy or away.
 
 
 class DiskStore:
@@ -126,9 +127,12 @@ class DiskStore:
         for place, index in (each for each in writable if shares[each[0]][0] >= most):
             may_wait = place.reader.is_busy and not urgent
             if (taken := place.writer.write(index, write, shares[place], may_wait)) and taken[0]:
-                self._turn = max(self._turn, place.turn)  # An idle drive earns no lead.
-                place.turn = self._turn + taken[0] * extent.layout.block_bytes / index.limit
+                cost = taken[0] * extent.layout.block_bytes / index.limit
+                self._turn = max(self._turn, place.turn)
+                place.turn = max(place.turn, self._turn - TURNS_OWED * cost) + cost
                 return taken
+            if taken is None and index.indexed and not urgent:
+                return None  # Or a prompt would lie unevenly, and be read at one drive's speed.
             refusals.append(taken)
         return refusals[0] if refusals and all(refusals) else None
 
