@@ -109,7 +109,7 @@ class Worker:
         require(status.disk_written_bytes - before >= len(keys) * BLOCK_BYTES, skipped)
 
     def load(self, prompt: Prompt) -> None:
-        order = LoadOrder(b"".join(prompt.keys), b"\1" * len(prompt.keys), Reach.ANY)
+        order = LoadOrder(b"".join(prompt.keys), b"\2" * len(prompt.keys), Reach.ANY)
         self._loads.start(
             0, self._connection, order, GPULoadStoreSpec(prompt.blocks, [len(prompt.keys)], [0])
         )

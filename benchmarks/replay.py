@@ -41,7 +41,7 @@ def leading(held: Iterable[object]) -> int:
 class Disk:
     """As much of a `Store` as a replay calls. It has a write budget, and may have a cap."""
 
-    read_rate = None
+    name, backlog_share, read_rate = "disk", 1.0, None
 
     def __init__(self, clock: Callable[[], float], daily_blocks: float, cap: int = 0) -> None:
         self.limit = (cap * PAGE or 2**60) if daily_blocks else 0

@@ -8,7 +8,7 @@ import msgspec
 from ..ipc.protocol import EngineStatus, TierStatus
 from ..rules.units import show_count, show_size
 
-NAMES = {"gpu": "GPU pool", "ram": "RAM", "disk": "Disk"}
+NAMES = {"gpu": "GPU pool", "ram": "RAM", "disk": "Disk", "shared": "Shared"}
 HEADINGS = ("Tokens reused", "Held", "Limit", "Hits of lookups", "Time saved")
 
 
@@ -52,7 +52,7 @@ def _together(pool: TierStatus, ram: TierStatus) -> TierStatus:
 
 def rows(tiers: dict[str, TierStatus], unified_memory: bool) -> list[Row]:
     """Where the GPU shares the host's memory, the pool and the RAM tier are one row."""
-    named = {tier: (name, tiers[tier]) for tier, name in NAMES.items()}
+    named = {tier: (name, tiers[tier]) for tier, name in NAMES.items() if tier in tiers}
     if unified_memory:
         named["ram"] = "Memory", _together(named.pop("gpu")[1], tiers["ram"])
     found = []

@@ -9,6 +9,7 @@ from ..ipc import protocol as p
 from ..ipc.home import Home, own_variables
 from ..rules import budgets
 from ..rules import settings as rules
+from ..rules.addresses import Address
 from ..rules.settings import DEFINITIONS, Settings, SettingsError, Share
 from ..rules.units import show_duration, show_exact_size, show_size
 from ..tiers.keyring import read_key
@@ -87,6 +88,9 @@ def change(home: Home, name: str, text: str | None, confirm: Callable[[str], Non
     effect = _readable_effect(home)
     if text is not None:
         text = _checked_text(key, text, effect)
+    is_for_sharing = key in ("shared", "key_file")
+    if effect and is_for_sharing and (problem := effect.changed(key, text).shared_problem):
+        raise SettingsError(f"{problem}.")
     if loss := effect and what_it_deletes(effect, effect.changed(key, text)):
         confirm(loss)
     home.write_setting(key, text, effect.file if effect else {})
@@ -124,6 +128,8 @@ def _checked_text(key: str, text: str, effect: InEffect | None) -> str:
             raise SettingsError(
                 f"{key} takes a folder that can be written to; {existing} isn't one."
             )
+    if isinstance(value, Address):  # What is shown of it lacks its password.
+        return value.url
     rules.parse_value(key, text := show_value(key, value))
     return text
 

@@ -50,7 +50,7 @@ def groups(home: Home, inventory: p.Inventory) -> list[Group]:
 
     def order(row: p.Held) -> tuple[object, ...]:
         size = 0 if row.salt is None else sizes[row.layout.namespace, row.salt]
-        return row.layout.namespace, -size, row.salt or b"", row.tier != "ram"
+        return row.layout.namespace, -size, row.salt or b"", list(breakdown.NAMES).index(row.tier)
 
     by_namespace = itertools.groupby(
         sorted(inventory.rows, key=order), lambda x: x.layout.namespace

@@ -110,7 +110,7 @@ def without_keeper(home: Home) -> NoKeeper:
     return NoKeeper(settings.mode, named, tiers, unreadable, others, drives=drives, key=key)
 
 
-class _InlineJobs:
+class InlineJobs:
     def run(self, lane: Lane, work: Callable[[], T], then: Callable[[T | OSError], Any]) -> None:
         try:
             result: T | OSError = work()
@@ -121,7 +121,7 @@ class _InlineJobs:
 
 @contextlib.contextmanager
 def _opened(home: Home, folders: Iterable[Path]) -> Iterator[DiskStore]:
-    context = Context(time.monotonic, time.time, _InlineJobs(), TierStats())
+    context = Context(time.monotonic, time.time, InlineJobs(), TierStats())
     disk = DiskStore(context, HomeDrives(home, will_write=False), folders)
     keyring = disk.keyring
     keyring.key = own_key(home)  # With no path, so that nothing is encrypted or refused here.

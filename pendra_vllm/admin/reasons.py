@@ -8,7 +8,7 @@ from ..ipc.home import Home
 from ..rules.reasons import MEANINGS
 from . import control
 
-TIERS = {"gpu": "pool", "ram": "RAM", "disk": "disk"}
+TIERS = {"gpu": "pool", "ram": "RAM", "disk": "disk", "shared": "shared"}
 
 
 class Row(NamedTuple):

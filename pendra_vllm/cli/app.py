@@ -221,20 +221,32 @@ def clear(
     stale: Annotated[
         bool, typer.Option("--stale", help="Only what no running engine can use.")
     ] = False,
+    also_shared: Annotated[
+        bool, typer.Option("--shared", help="From the shared store too, for every host.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it takes.")] = False,
     as_json: Json = False,
 ) -> None:
     """Erase copies from RAM, disk and the engines' pools. Exits with 1 if any may be left."""
+    from ..admin import shared
     from ..admin.clear import clear, namespaces_in_use
     from .clear import rehearse, show
 
     with _reporting_errors():
         home, request = Home.from_environ(), _which(model, salt)
+        if also_shared and (stale or not shared.address(home)):
+            why = "can't tell what other hosts use" if stale else "finds no `shared` setting here"
+            raise InputError(f"Nothing was erased: --shared {why}.")
+        request.shared = also_shared
+        request.weights = shared.weights_of(home, request) if also_shared and model else []
         request.spared = namespaces_in_use(home) if stale else []
         if dry_run:
             rehearse(home, request, as_json)
             return
-        show(home, request, result := clear(home, request), as_json)
+        result = clear(home, request)
+        if also_shared:
+            shared.finish_erasure(home, request, result)
+        show(home, request, result, as_json)
     if result.problems:
         _fail(f"Copies may be left: {'; '.join(result.problems)}.", 1)
 

@@ -7,7 +7,7 @@ import msgspec
 from rich import box
 from rich.table import Column, Table
 
-from ..admin import inventory
+from ..admin import inventory, shared
 from ..admin.control import fetch_status
 from ..admin.offline import without_keeper
 from ..ipc import protocol as p
@@ -62,5 +62,7 @@ def show(home: Home, which: p.Clear, as_json: bool) -> None:
         print("There are no copies." if which.takes_all else "No copies match.")
     for line in [*map(show_drive, drives if len(drives) > 1 else ()), *show_key(key)]:
         print(printable(line))
+    if store := shared.address(home):
+        print(f"Of the shared store at {printable(store)}, this is what was lately sent or found.")
     if not found.is_indexed:
         print("The keeper has yet to read all of the cache folder, so there may be more.")

@@ -45,7 +45,7 @@ class Change(BaseModel):
 
 def _status(effect: InEffect) -> Status | NoKeeper:
     if effect.status is None and effect.file_problem:  # So even the cache folder is unknown.
-        return NoKeeper("", "", {tier: TierStatus() for tier in breakdown.NAMES}, 0, {})
+        return NoKeeper("", "", {tier: TierStatus() for tier in ("gpu", "ram", "disk")}, 0, {})
     return effect.status or without_keeper(effect.home)
 
 

@@ -48,6 +48,7 @@ class Tier(IntEnum):
     NONE = 0
     RAM = 1
     DISK = 2
+    SHARED = 4
 
 
 class TierStatus(msgspec.Struct):
@@ -127,6 +128,8 @@ class Lookup(Message):
     reach: Reach
     tag: int = 0
     read_from: Count | None = None  # The request may queue: read ahead, from this key on.
+    shared_from: Count | None = None  # Ask the shared store too, from this key on.
+    salt: Salt = b""
 
 
 class Cause(IntEnum):
@@ -199,6 +202,7 @@ class Invalidate(Message):
     """One file of this load was bad, and its others may be: the recompute saves them afresh."""
 
     keys: Keys
+    is_shared: bool = False  # It was an object in the shared store.
 
 
 class Keep(Message):
@@ -277,6 +281,8 @@ class Clear(Message):
     relayed: bool = False  # From another host, which tells the rest.
     tags: list[int] = []  # Of requests in flight, which must store no more.
     spared: list[str] = []  # Namespaces.
+    shared: bool = False  # From the shared store too.
+    weights: list[str] = []  # The digests that `model_names` stand for there.
 
     @property
     def takes_all(self) -> bool:
@@ -349,8 +355,10 @@ class Cleared(Message):
     pools: list[str] = []  # Likewise.
     engines: list[str] = []  # The ids of those that are accounted for.
     tags: list[int] = []
+    shared_blocks: int = 0
 
     def add(self, other: "Cleared") -> None:
+        self.shared_blocks += other.shared_blocks
         self.ram_bytes += other.ram_bytes
         self.disk_bytes += other.disk_bytes
         for name in ("problems", "folders", "pools", "engines", "tags"):
@@ -377,6 +385,11 @@ class SettingsUpdate(Message):
     reach: Reach  # The most that they allow this engine's requests.
 
 
+class SharedState(msgspec.Struct, array_like=True):
+    round_trip: float | None  # None while it doesn't answer.
+    rate: float | None  # Bytes a second, if it has been read lately.
+
+
 class Found(Message):
     tiers: bytes  # A `Tier` for each key.
     ram_usable: bool
@@ -386,6 +399,7 @@ class Found(Message):
     ram_blocks: int = 0  # How many the tier may hold.
     room: int = MAX_KEYS  # How many more to store as they are computed. The rest wait for a spill.
     read_ahead: int = 0  # Of those on the disk, how many are in RAM already.
+    shared: SharedState | None = None  # If this request may use it.
 
 
 class Wanted(Message):
@@ -471,6 +485,8 @@ class Status(Message):
     prompt_tokens: int | None
     token_hit_rate: float | None
     missed_tokens: dict[str, int] | None  # By reason.
+    shared_written_bytes: int
+    shared_errors: dict[str, int]
     drives: list[DriveStatus] = []
     key: KeyStatus = KeyStatus()
 

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from msgspec.structs import replace
 
 from ..ipc import protocol as p
-from ..tiers.base import Erasure
+from ..tiers.base import Erasure, Scope
 from .cache.cache import Cache
 from .cache.peer import Peer
 
@@ -24,10 +24,24 @@ def clear(cache: Cache, request: p.Clear) -> Generator[None, None, p.Cleared]:
     saved = Erasure(request.matches, "cleared", request.thorough, request.takes_all)
     cache.erase_saved(saved)
     cache.ram.erase(held := Erasure(request.matches, "cleared"))
+    shared = Erasure(request.matches, "cleared", scope=scope_of(request), problems=[])
+    if request.shared and cache.shared.address:
+        shared.problems = None
+        cache.shared.erase(shared)
     while held.problems is None or saved.problems is None:
         yield
+    while request.thorough and shared.problems is None:  # An engine's reset can't wait so long.
+        yield
     result.add(p.Cleared(held.erased_bytes, saved.erased_bytes, saved.problems, saved.places))
+    result.add(p.Cleared(0, 0, shared.problems or [], shared.places))
+    result.shared_blocks = shared.erased_objects
     return result
+
+
+def scope_of(request: p.Clear) -> Scope:
+    return Scope(
+        request.weights if request.model_names else (None,), request.namespace, request.salt
+    )
 
 
 def _tell_engines(cache: Cache, request: p.Clear, result: p.Cleared) -> Iterator[None]:

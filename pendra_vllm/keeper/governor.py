@@ -198,6 +198,7 @@ class Governor:
         settings = replace(self.settings, ttl=self._ttl)
         is_writing = self._cache.write_behind.pending_blocks > 0
         self.folders.govern(settings, self.cache_dirs, wanted, keep_open=is_writing)
+        self._cache.shared.govern(self.settings)
         if self._leaving_disk:
             self._leave_disk()
         self.govern_ram()
@@ -221,21 +222,23 @@ class Governor:
         share = budgets.ram_share(self.settings, memory.total)
         ram.cause = "pressure" if budget < share else "full"
 
-        users = self._engines_in("memory+nvme") if folders.serving else []
+        users = self._engines_in("memory+nvme") if folders.serving or cache.shared.link else []
         buffer = budgets.BUFFER_PER_WORKER * sum(peer.shard is not None for peer in users)
-        is_writing = cache.write_behind.pending_blocks > 0
+        is_writing = any(writer.pending_blocks for writer in cache.writers)
         self.buffer_wanted = max(buffer, self.buffer_wanted * is_writing)
         ram.buffer = self._buffer_budget.size(self.buffer_wanted, memory, resident, now)
         if ram.mapped <= ram.capacity:
             self._within_budget_at = now
         elif now - self._within_budget_at > BACKLOG_SECONDS and not ram.is_shrinking:
-            cache.write_behind.drop_backlog()
+            for writer in cache.writers:
+                writer.drop_backlog()
         self._is_due = True
 
     def housekeep(self) -> None:
         """A slice of each chore."""
         cache = self._cache
         cache.store.advance()
+        cache.shared.advance()
         if self.folders.is_scanned and not self._was_indexed:
             self.govern_ram()
         is_expiring = cache.expire(self._ttl)

@@ -24,6 +24,7 @@ from ..ipc import descriptions
 from ..ipc.home import Home, write_atomically
 from ..tiers.context import Context, TierStats
 from ..tiers.disk.store import DiskStore
+from ..tiers.shared.store import SharedStore
 from .cache.cache import Cache
 from .doorway import AlreadyRunning, Doorway
 from .drives import HomeDrives
@@ -73,7 +74,7 @@ class _Process:
         self._drives = HomeDrives(home, will_write=True)
         used = self._drives.used_folders()
         self._disk = DiskStore(context, self._drives, used, self._jobs.for_a_folder)
-        self._cache = Cache(context, self._disk)
+        self._cache = Cache(context, self._disk, SharedStore(context, self._disk.keyring))
         read_memory = partial(host.read_memory, host.memory_cgroups())
         running = len(home.running_engines())
         readings = Readings(home.path, read_memory, home.read_file_if_any, running)

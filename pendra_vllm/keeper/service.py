@@ -96,7 +96,8 @@ class Service:
             case p.Invalidate():
                 if peer.policy.reach is Reach.ANY:
                     pool, keys = peer.attached_pool, list(dict.fromkeys(message.keys))
-                    cache.store.discard(pool.layout.namespace, keys, "damaged")
+                    store = cache.shared if message.is_shared else cache.store
+                    store.discard(pool.layout.namespace, keys, "damaged")
                     cache.ram.drop_unfilled(pool.held(keys))
             case p.Clear() if message.unless_shared and self._is_shared(peer):
                 cache.leases.ban(message.tags)  # A later `clear` wouldn't know of them.
@@ -244,5 +245,5 @@ class Service:
         cache, indexes = self.cache, self.governor.folders.indexes
         for index in indexes:
             index.stamp()
-        busy = cache.write_behind.pending_blocks or cache.leases.storing_blocks() or self._deferred
+        busy = cache.pending_writes or self._deferred
         return not (busy or any(index.busy for index in indexes)) or cache.clock() > self.stop_by

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from .. import __version__
 from ..ipc.drives import first_problem
 from ..ipc.protocol import EngineStatus, Report, Status, TierStatus
+from ..rules.addresses import redacted
 from ..rules.budgets import NO_BUFFER, NO_SPARE_MEMORY, ram_share
 from ..rules.settings import MODES, Share, show_folders
 from .cache.cache import Cache
@@ -14,7 +15,7 @@ from .cache.peer import Peer
 from .governor import Governor
 from .insight.drives import drives_status, key_status
 
-TIERS = ("gpu", "ram", "disk")
+TIERS = ("gpu", "ram", "disk", "shared")
 _COUNTS = ("reused_tokens", "lookups", "hits", "saved_seconds")
 _SIZES = ("held_bytes", "limit_bytes")
 MAX_REMEMBERED_ENGINES = 256
@@ -81,7 +82,7 @@ def _engine_status(peer: Peer, governor: Governor) -> EngineStatus | None:
         report.tiers,
         report.density,
         note,
-        hello.variables,
+        redacted(hello.variables),
         report.footprint,
         report.divergences,
         report.problem,
@@ -119,6 +120,12 @@ def build_status(cache: Cache, governor: Governor, reported: ReportedStats) -> S
     elif saved.unreadable:
         disk.problem = saved.problem
 
+    if cache.shared.address:
+        far = cache.shared.status()
+        tiers["shared"].limit_source, tiers["shared"].problem = far.limit_source, far.problem
+    elif not tiers["shared"].reused_tokens:
+        del tiers["shared"]
+
     stats, missed = cache.stats, reported.missed_tokens()
     reused = sum(tier.reused_tokens or 0 for tier in tiers.values())
     prompt_tokens = None if missed is None else reused + sum(missed.values())
@@ -127,7 +134,7 @@ def build_status(cache: Cache, governor: Governor, reported: ReportedStats) -> S
         since=reported.since,
         mode=mode,
         cache_dir=show_folders(governor.cache_dirs),
-        pending_writes=cache.write_behind.pending_blocks + cache.leases.storing_blocks(),
+        pending_writes=cache.pending_writes,
         indexed=saved.is_indexed,
         tiers=tiers,
         engines=engines,
@@ -136,7 +143,7 @@ def build_status(cache: Cache, governor: Governor, reported: ReportedStats) -> S
         evictions=dict(stats.evictions),
         skipped_stores=dict(stats.skipped_stores),
         settings_problem=governor.file.problem,
-        host_variables=governor.host_variables,
+        host_variables=redacted(governor.host_variables),
         self_started=governor.self_started,
         memory_bytes=governor.memory.total,
         memory_free_bytes=governor.memory.free,
@@ -146,11 +153,13 @@ def build_status(cache: Cache, governor: Governor, reported: ReportedStats) -> S
         memory_spare_bytes=governor.spare,
         unreadable_files=saved.unreadable,
         other_folders=saved.elsewhere,
-        vanished_settings=dict(governor.file.entries) if governor.file.has_vanished else {},
+        vanished_settings=redacted(governor.file.entries) if governor.file.has_vanished else {},
         keeper_version=__version__,
         prompt_tokens=prompt_tokens,
         token_hit_rate=reused / prompt_tokens if prompt_tokens else None,
         missed_tokens=missed,
+        shared_written_bytes=stats.shared_written_bytes,
+        shared_errors=stats.shared_errors,
         drives=drives,
         key=key,
     )

@@ -25,6 +25,11 @@ def threads_for(cores: int) -> dict[Lane, int]:
         "key": 1,
         "memory": min(max(cores // 2, 2), 8),  # One faults in about 2 GB/s, and prefill makes 6.
         "release": 2,
+        "ping": 1,
+        "shared-find": 2,
+        "shared-read": min(max(cores // 2, 3), 6),
+        "shared-write": 2,
+        "shared-erase": 1,
     }
 
 

@@ -6,7 +6,7 @@ RAM is no such store: each transfer is staged through its slots.
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import msgspec
 
@@ -24,6 +24,7 @@ class Outcome(Enum):
 class Extent(msgspec.Struct, eq=False, gc=False):
     """Blocks of one prompt that a store keeps side by side."""
 
+    is_remote: ClassVar[bool] = False
     layout: SlotLayout
     salt: bytes
     keys: tuple[bytes, ...]
@@ -56,6 +57,14 @@ class Write(Transfer, Protocol):
     def extent(self) -> Extent: ...
 
 
+class Scope(NamedTuple):
+    """What an erasure matches, for a store that can't be listed. None is any."""
+
+    weights: Sequence[str | None] = (None,)
+    namespace: str | None = None
+    salt: bytes | None = None
+
+
 @dataclass(eq=False)
 class Erasure:
     """An order to erase. The store fills in the result."""
@@ -64,7 +73,9 @@ class Erasure:
     cause: str
     thorough: bool = False  # Also search for copies that the store doesn't know of.
     takes_all: bool = False  # So what can't be read goes too.
+    scope: Scope = field(default_factory=Scope)
     erased_bytes: int = 0
+    erased_objects: int = 0  # Where their sizes aren't known.
     places: list[str] = field(default_factory=list)  # Where it looked.
     problems: list[str] | None = None  # Set at its end. Empty only if nothing can be left.
 
@@ -81,6 +92,8 @@ class StoreStatus(NamedTuple):
 class Store(Protocol):
     """It owns its threads, its caps and its write budget, and tells the journal of each change."""
 
+    name: str  # Of its tier.
+    backlog_share: float  # Of what writes may hold of RAM, while they wait.
     kept: Kept  # It evicts these last.
 
     @property

@@ -13,7 +13,10 @@ from .seen import Seen
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Lane = Literal["read", "write", "chores", "drive", "home", "key", "memory", "release"]
+Lane = (
+    Literal["ping", "shared-find", "shared-read", "shared-write", "shared-erase"]
+    | Literal["read", "write", "chores", "drive", "home", "key", "memory", "release"]
+)
 SLICE = 2048  # Blocks that one kind of housekeeping may handle between two lookups: a few ms.
 
 
@@ -51,6 +54,8 @@ class TierStats:
         self.skipped_stores: dict[str, Counter[str]] = {"ram": Counter(), "disk": Counter()}
         self.disk_errors: Counter[str] = Counter()
         self.disk_written_bytes = 0
+        self.shared_errors: Counter[str] = Counter()
+        self.shared_written_bytes = 0
         self.journal = Journal()
         self.seen = Seen()
 
@@ -61,7 +66,9 @@ class TierStats:
         self.seen.left(namespace, keys, DEPARTURES[cause], spared)
 
     def note_skip(self, tier: str, cause: str, namespace: str, keys: Sequence[bytes]) -> None:
-        self.skipped_stores[tier][cause] += len(keys)
+        self.skipped_stores.setdefault(tier, Counter())[cause] += len(keys)
+        if tier == "shared":  # It costs this host nothing.
+            return
         if cause == "low_worth":  # The pool has held it, and RAM has no room for it.
             self.seen.left(namespace, keys, Reason.EVICTED, spared=Reason.NOT_SAVED)
         else:

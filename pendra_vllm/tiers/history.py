@@ -37,7 +37,8 @@ class Use(msgspec.Struct, eq=False, gc=False):
     prompt_keys: int = 0
     waiting: float = 1.0  # The share of its keys that haven't been used again.
     holder: int = 0  # The pool that has its blocks, until that spills them.
-    is_bound_for_store: bool = False
+    bound_for: tuple[str, ...] = ()  # The stores that are to get its blocks.
+    is_fetched: bool = False  # From the pool, for them.
 
 
 class History:

@@ -345,7 +345,7 @@ def test_a_long_load_queues_no_more_on_the_drive_than_a_short_one(on_card):
 
     with on_card() as engine:
         transfers, count, connection = engine.workers[0].worker.transfers, 10**6, Unanswered()
-        order = LoadOrder(bytes(24 * count), b"\1" * count, Reach.ANY)
+        order = LoadOrder(bytes(24 * count), b"\2" * count, Reach.ANY)
         targets = SimpleNamespace(block_ids=range(count), group_sizes=[count])
         assert transfers.loads.start(1, connection, order, targets)
         assert not eventually(lambda: transfers.loads.finished(1))[0].success

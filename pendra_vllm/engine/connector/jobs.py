@@ -14,11 +14,11 @@ from ..identity.namespace import RankAssignment
 @dataclass
 class LoadOrder(LoadStoreSpec):
     packed_keys: bytes  # End to end: unpickling a list would hold up the model's thread.
-    on_disk: bytes  # A flag for each key.
+    tiers: bytes  # The `Tier` of each key.
     reach: Reach
 
     def keys(self, first: int, last: int) -> list[bytes]:
-        packed, size = self.packed_keys, len(self.packed_keys) // len(self.on_disk)
+        packed, size = self.packed_keys, len(self.packed_keys) // len(self.tiers)
         return [packed[at : at + size] for at in range(first * size, last * size, size)]
 
 

@@ -9,6 +9,7 @@ from vllm.logger import init_logger
 
 from ... import SUPPORTED_VLLM
 from ...ipc.home import Home, own_variables
+from ...rules.settings import SettingsError
 from .siblings import asked_for, children_of, own_fields, without_us
 
 if TYPE_CHECKING:
@@ -98,6 +99,8 @@ def prepare_engine(args: Any, model: "ModelConfig") -> None:
         )
     complete_transfer_config(own)
     settings = Home.from_environ().settings(own_variables())
+    if problem := settings.shared_problem:
+        raise SettingsError(f"{problem}.")
     if why := _nothing_to_offload(model):
         logger.info(_STAYS_OUT, why)
         args.kv_transfer_config = without_us(transfer)

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from vllm import envs
@@ -16,7 +16,11 @@ from ...ipc import protocol as p
 from ...ipc.connection import Connection, KeeperError
 from .pool_events import ID_BYTES, Filtered, PrivacyFilter, id_of
 
-MEDIA = {int(p.Tier.RAM): kv.MEDIUM_CPU, int(p.Tier.DISK): kv.MEDIUM_STORAGE}
+PLACES: dict[int, dict[str, Any]] = {
+    p.Tier.RAM: {"medium": kv.MEDIUM_CPU},
+    p.Tier.DISK: {"medium": kv.MEDIUM_STORAGE},
+    p.Tier.SHARED: {"medium": kv.MEDIUM_STORAGE, "locality": "REMOTE"},
+}
 MAX_DESCRIBED_TOKENS = 2**19
 BLOCKS_AT_ONCE = 256
 GROUP_BYTES = 4
@@ -136,9 +140,9 @@ class Events:
         if tiers:
             described = before.described if tiers & before.tiers else stored is not None
             self._held[name] = _Held(tiers, block_hash, described)
-        for tier, medium in MEDIA.items():
+        for tier, place in PLACES.items():
             if before.tiers & ~tiers & tier and before.block_hash is not None:
-                yield kv.BlockRemoved([before.block_hash], medium, group)
+                yield kv.BlockRemoved([before.block_hash], group_idx=group, **place)
             elif tiers & ~before.tiers & tier and block_hash is not None:
                 bare = kv.BlockStored([block_hash], None, [], 0, None, None, None, group_idx=group)
-                yield replace(stored or bare, medium=medium)
+                yield replace(stored or bare, **place)

@@ -59,7 +59,8 @@ class Incompatible:
         sizes: dict[str, Counter[str]] = defaultdict(Counter)
         layouts = {}
         for row in inventory.rows:
-            if row.layout.namespace != own.namespace and row.layout.is_same_model(own):
+            is_other = row.layout.namespace != own.namespace and row.tier != "shared"
+            if is_other and row.layout.is_same_model(own):
                 sizes[row.layout.namespace][row.tier] += row.size
                 layouts[row.layout.namespace] = row.layout
         largest = sorted(sizes, key=lambda name: -sizes[name].total())[:MAX_NAMESPACES]

@@ -28,7 +28,7 @@ DEFINITIONS: dict[str, OffloadingMetricMetadata] = {
     "pendra_kv_lookups": Counter("Requests that asked the tier.", _TIER),
     "pendra_kv_hits": Counter("Requests that found something in the tier.", _TIER),
     "pendra_kv_load_failures": Counter("Loads that fell back to computing."),
-    "pendra_kv_loads_declined": Counter("Disk hits computed instead, as clearly faster."),
+    "pendra_kv_loads_declined": Counter("Hits computed instead, as clearly faster."),
     "pendra_kv_divergence_lost_tokens": Counter("Tokens computed again past a short change."),
     "pendra_kv_load_seconds": Histogram("Time of a load, by its slowest tier.", _TIER, _BUCKETS),
     "pendra_kv_held_bytes": Gauge("What the tier holds now.", _TIER),
@@ -45,6 +45,8 @@ DEFINITIONS: dict[str, OffloadingMetricMetadata] = {
     "pendra_kv_key_up": Gauge("1 if a key is set, and at hand."),
     "pendra_kv_unencrypted_bytes": Gauge("With a key, what has yet to be encrypted."),
     "pendra_kv_locked_files": Gauge("Cache files that were saved under another key."),
+    "pendra_kv_shared_written_bytes": Counter("Bytes sent to the shared store."),
+    "pendra_kv_shared_errors": Counter("Errors of the shared store.", ("kind",)),
     "pendra_kv_evictions": Counter("Blocks dropped from the tier.", _CAUSE),
     "pendra_kv_skipped_stores": Counter("Blocks not stored in the tier.", _CAUSE),
 }
@@ -64,6 +66,10 @@ def _keeper_counts(status: p.Status) -> Iterator[tuple[Series, int]]:
     yield ("disk_written_bytes", ()), status.disk_written_bytes
     for kind, count in status.disk_errors.items():
         yield ("disk_errors", (kind,)), count
+    if "shared" in status.tiers:  # Without that tier, it has no series.
+        yield ("shared_written_bytes", ()), status.shared_written_bytes
+        for kind in ("unreachable", "read", "write", "damaged"):
+            yield ("shared_errors", (kind,)), status.shared_errors.get(kind, 0)
     for name, tiers in (("evictions", status.evictions), ("skipped_stores", status.skipped_stores)):
         for tier, causes in tiers.items():
             for cause, count in causes.items():
@@ -132,6 +138,7 @@ class KeeperMetrics:
             stats.set_gauge("pendra_kv_pending_writes", status.pending_writes if status else 0)
             stats.set_gauge("pendra_kv_uncached", 0, ("",))
             tiers = {"ram": p.TierStatus(), "disk": p.TierStatus()}
+            used: tuple[str, ...] = ()
             if status and engine:
                 tiers["gpu"] = engine.tiers["gpu"]
                 used = {"off": (), "memory": ("ram",), "memory+nvme": ("ram", "disk")}[engine.mode]
@@ -139,6 +146,11 @@ class KeeperMetrics:
                     stats.set_gauge("pendra_kv_uncached", 1, (engine.problem,))
                 else:
                     tiers |= {name: status.tiers[name] for name in used}
+            if shared := status and status.tiers.get("shared"):
+                works = "disk" in used and bool(shared.limit_source) and not shared.problem
+                stats.set_gauge("pendra_kv_tier_up", int(works), ("shared",))
+                for name in ("reused_tokens", "lookups", "hits"):
+                    stats.increase_counter(f"pendra_kv_{name}", 0, ("shared",))
             for name, tier in tiers.items():
                 stats.set_gauge("pendra_kv_held_bytes", tier.held_bytes or 0, (name,))
                 stats.set_gauge("pendra_kv_limit_bytes", tier.limit_bytes or 0, (name,))

@@ -16,7 +16,12 @@ from vllm.v1.request import Request
 from ...ipc.protocol import Found, TierStatus
 from ...rules.reasons import MEANINGS
 
-TIERS = ("gpu", "ram", "disk")
+TIERS = ("gpu", "ram", "disk", "shared")
+_SOURCES = {
+    "ram": CacheHitSource.HOST,
+    "disk": CacheHitSource.DISK,
+    "shared": CacheHitSource.EXTERNAL_UNSPECIFIED,
+}
 
 
 @dataclass(eq=False)
@@ -31,13 +36,13 @@ class RequestStats:
     loaded: Counter[str] = field(default_factory=Counter)
     failed_until: int = 0  # The tokens that its failed loads would have brought it to.
     declined: bool = False
+    has_asked_shared: bool = False
     counted_by_vllm: bool = False
     reused_tokens: int | None = None  # Known once it first runs.
 
 
 def _sources(state: RequestStats) -> dict[CacheHitSource, int]:
-    tiers = {CacheHitSource.HOST: "ram", CacheHitSource.DISK: "disk"}
-    return {source: state.loaded[tier] for source, tier in tiers.items() if state.loaded[tier]}
+    return {source: state.loaded[tier] for tier, source in _SOURCES.items() if state.loaded[tier]}
 
 
 class LoggedStats(OffloadingConnectorStats):
@@ -113,7 +118,7 @@ class EngineStats:
         state.counted_by_vllm = False
         if success:
             seconds = time.monotonic() - state.load_began
-            tier = "disk" if state.loaded["disk"] else "ram"
+            tier = next((tier for tier in TIERS[::-1] if state.loaded[tier]), "ram")
             self._load_seconds[tier] += seconds
             self._pending().observe_histogram("pendra_kv_load_seconds", seconds, (tier,))
         else:
@@ -130,8 +135,9 @@ class EngineStats:
         tokens = {
             "gpu": min(state.pool_hit_tokens, reused_tokens) if state.loaded else reused_tokens
         }
-        tokens["ram"] = min(state.loaded["ram"], reused_tokens - tokens["gpu"])
-        tokens["disk"] = reused_tokens - tokens["gpu"] - tokens["ram"]
+        for tier in _SOURCES:
+            tokens[tier] = min(state.loaded[tier], reused_tokens - sum(tokens.values()))
+        tokens["gpu"] += reused_tokens - sum(tokens.values())
         return tokens
 
     def missed(self, tokens: dict[str, int]) -> None:
@@ -146,6 +152,7 @@ class EngineStats:
             "gpu": self._pool_is_on and request.prefix_cache_hit_limit != 0,
             "ram": asks and found is not None and found.ram_usable,
             "disk": asks and found is not None and found.disk_usable,
+            "shared": state.has_asked_shared,
         }
         left = request.num_prompt_tokens - 1
         for tier in TIERS:

@@ -2,13 +2,12 @@
 
 import functools
 import math
-from collections import OrderedDict
-from collections.abc import Container
+from collections import OrderedDict, defaultdict
+from collections.abc import Container, Sequence
 
 from ...ipc.protocol import Cause, Span
 from ...rules.privacy import Reach
-from ...rules.worth import UNKNOWN
-from ...tiers.base import Store
+from ...rules.worth import UNKNOWN, Kind
 from ...tiers.context import Context
 from ...tiers.ram.pool import CachedBlock, NamespacePool
 from ...tiers.ram.ranking import Worth
@@ -20,14 +19,16 @@ REMEMBERED_SPANS = 8192
 
 
 class Admission:
-    def __init__(
-        self, ram: RamTier, store: Store, write_behind: WriteBehind, context: Context
-    ) -> None:
+    def __init__(self, ram: RamTier, writers: Sequence[WriteBehind], context: Context) -> None:
         self.ttl = math.inf
-        self._ram, self._history, self._store = ram, ram.history, store
-        self._write_behind, self._clock, self._stats = write_behind, context.clock, context.stats
+        self._ram, self._history, self._writers = ram, ram.history, writers
+        self._clock, self._stats = context.clock, context.stats
         # Every rank sends the same spans, and a block is of use only with all of its shards.
         self._decided: OrderedDict[tuple[int, Cause, bytes], bool] = OrderedDict()
+
+    def writers_for(self, pool: NamespacePool) -> list[WriteBehind]:
+        """A model across hosts isn't shared: only one of its keepers hears of a lookup."""
+        return [x for x in self._writers[: 1 if pool.spans_hosts else None] if x.store.limit]
 
     def admit(self, peer: Peer, pool: NamespacePool, spans: list[Span]) -> list[bool]:
         if not any(span.cause for span in spans):
@@ -51,11 +52,13 @@ class Admission:
             return False
         if span.keys[0] in self._ram.kept.keys.get(pool.layout.namespace, ()):
             return True
-        if peer.reach(span.reach) is Reach.ANY and self._store.limit:
-            is_saved = all(self._store.contains(pool.layout.namespace, span.keys))
-            if span.cause is not Cause.SPILL and is_saved:
+        if peer.reach(span.reach) is Reach.ANY and (writers := self.writers_for(pool)):
+            namespace, stores = pool.layout.namespace, [writer.store for writer in writers]
+            lacking = {x.name for x in stores if not all(x.contains(namespace, span.keys))}
+            if span.cause is not Cause.SPILL and not lacking:
                 return False
-            if span.cause is Cause.WRITE or (uses[0].is_bound_for_store and not is_saved):
+            is_awaited = lacking.intersection(uses[0].bound_for) and not uses[0].is_fetched
+            if span.cause is Cause.WRITE or is_awaited:
                 return True
         if not self._ram.limit:
             return False
@@ -73,38 +76,41 @@ class Admission:
         asked_at: float,
     ) -> None:
         """The last shard of a lease has landed. `filled` leaves out what RAM had before."""
-        offers, in_use = list[Offer](), list[CachedBlock]()
+        offers, in_use = defaultdict[str, list[Offer]](list), list[CachedBlock]()
         # With no RAM to wait in, or no word of a request's end, it is now or never.
-        can_wait = self._ram.limit and not pool.spans_hosts
-        writes_all = not (can_wait and self._write_behind.ration.binds)
-        chance = self._history.table.chance(UNKNOWN)
+        can_wait, writers = self._ram.limit and not pool.spans_hosts, self.writers_for(pool)
+        take_all = [x.store.name for x in writers if not (can_wait and x.ration.binds)]
+        table = self._history.table
         for span, blocks in spans:
             reach, uses = peer.reach(span.reach), self._history.by_tag.get(span.tag)
             for block in blocks:
                 block.stored_for(reach)
             if span.cause or (uses and uses[0].used_at >= asked_at):
-                bound = self._rank(span, blocks, filled)
-                offers += bound if reach is Reach.ANY else ()
-                continue
-            in_use += blocks
-            if writes_all and reach is Reach.ANY:
-                offers += [(x, span.tag, at, chance) for at, x in enumerate(blocks, span.position)]
-        self._write_behind.offer(pool, offers)
+                parts = self._rank(span, blocks, filled)
+            else:
+                in_use += blocks
+                parts = [(take_all, UNKNOWN, slice(0, None))]
+            for names, kind, part in parts if reach is Reach.ANY else ():
+                chance = table.chance(kind)
+                own = enumerate(blocks[part], span.position + part.start)
+                bound = [(x, span.tag, at, chance) for at, x in own] if names else []
+                for name in names:
+                    offers[name] += bound
+        for writer in writers:
+            writer.offer(pool, offers[writer.store.name])
         self._ram.touch([block for block in in_use if not block.dropped])
 
     def _rank(
         self, span: Span, blocks: list[CachedBlock], filled: Container[CachedBlock]
-    ) -> list[Offer]:
-        """Of a request that has ended. Returns those that are bound for the store."""
-        offers, is_write = list[Offer](), span.cause is Cause.WRITE
+    ) -> list[tuple[Sequence[str], Kind, slice]]:
+        """Of a request that has ended. Returns its parts, with the stores that are to get each."""
+        parts, is_write = list[tuple[Sequence[str], Kind, slice]](), span.cause is Cause.WRITE
         for use, part in self._history.parts(span.tag, span.position, len(blocks)):
-            own, position = blocks[part], span.position + part.start
             # Any other has been used since, and is ranked by that.
-            ranked = ((x, x.cohort.holder > 0) for x in own if x.cohort)
+            ranked = ((x, x.cohort.holder > 0) for x in blocks[part] if x.cohort)
             due = [x for x, is_pooled in ranked if x in filled or (is_pooled and not is_write)]
-            self._ram.rank(due, use, use.holder * is_write, position)
-            if use.is_bound_for_store or is_write:
-                chance = self._history.table.chance(use.kind or UNKNOWN)
-                offers += [(x, span.tag, at, chance) for at, x in enumerate(own, position)]
-            use.is_bound_for_store &= not is_write
-        return offers
+            self._ram.rank(due, use, use.holder * is_write, span.position + part.start)
+            if is_write or not use.is_fetched:
+                parts.append((use.bound_for, use.kind or UNKNOWN, part))
+            use.is_fetched |= is_write
+        return parts

@@ -1,17 +1,20 @@
-"""RAM and the store as one cache: lookups, finished requests, expiry. The keeper's loop owns it."""
+"""RAM and the stores as one cache: lookups, request ends, expiry. The keeper's loop owns it."""
 
 import math
 from collections.abc import Callable, Iterator
 
-from ...ipc.protocol import MAX_KEYS, Found, Lookup, RequestEnded, RequestStarted, Tier
+from ...ipc.protocol import MAX_KEYS, Found, Lookup, RequestEnded, RequestStarted, SharedState, Tier
 from ...rules.privacy import Reach
 from ...rules.reasons import Reason
 from ...rules.worth import UNKNOWN
 from ...tiers.base import Erasure, Store
 from ...tiers.context import Context
 from ...tiers.history import Shape, Use
+from ...tiers.keyring import Keyring
 from ...tiers.ram.pool import CachedBlock, NamespacePool
 from ...tiers.ram.tier import RamTier
+from ...tiers.shared.store import SharedStore
+from ...tiers.stores import Stores
 from ..insight.misses import Misses
 from ..insight.shadows import Shadows
 from .admission import Admission
@@ -28,20 +31,21 @@ MOST_CROSSING, CROSSING_TURNS = 0.2, 32
 
 
 class Cache:
-    def __init__(self, context: Context, store: Store) -> None:
+    def __init__(self, context: Context, store: Store, shared: SharedStore | None = None) -> None:
+        """`store` is the disk."""
         self.clock, self.wall_clock, self.jobs, self.stats = context
-        self.store = store
+        self.store, self.shared = store, shared or SharedStore(context, Keyring(context))
+        stores = Stores(store, self.shared)
         self.peers: dict[Peer, None] = {}
         self.sharing = Sharing(self.peers, context, lambda: self.leases.memory_is_ready())
         self.ram = ram = RamTier(self.clock, self.stats, self.sharing)
         self.write_behind = WriteBehind(ram, store, context)
-        self.admission = Admission(ram, store, self.write_behind, context)
-        self.leases: Leases = Leases(
-            ram, store, self.admission, reads := Reads(ram, store), context
-        )
+        self.writers = self.write_behind, WriteBehind(ram, self.shared, context)
+        self.admission, reads = Admission(ram, self.writers, context), Reads(ram, stores)
+        self.leases: Leases = Leases(ram, stores, self.admission, reads, context)
         self.read_ahead = ReadAhead(ram, store, reads, self.leases, self.peers, self.clock)
         self.keeps = Keeps(ram, store, self.write_behind, context)
-        self.misses = Misses(ram, store, context)
+        self.misses = Misses(ram, stores, context)
         self.shadows = Shadows(ram, store, self.peers, context)
 
     @property
@@ -51,6 +55,10 @@ class Cache:
     @property
     def has_work(self) -> bool:
         return self.ram.has_work or self.store.has_work or bool(self.keeps.chores)
+
+    @property
+    def pending_writes(self) -> int:
+        return max(writer.pending_blocks for writer in self.writers) + self.leases.storing_blocks()
 
     def until(self, check: Callable[[], object], seconds: float) -> Iterator[None]:
         """For a deferred reply: yields until that holds, or the time is up."""
@@ -70,7 +78,8 @@ class Cache:
         """Call after anything that may have freed a slot or finished a job."""
         self.keeps.advance()
         self.leases.advance()
-        self.write_behind.advance(is_stopping or self.leases.wants_slots)
+        for writer in self.writers:
+            writer.advance(is_stopping or self.leases.wants_slots)
         self.leases.advance()  # The write-behind may have let slots go.
         if not self.ram.is_shrinking:
             self.ram.trim()
@@ -89,6 +98,22 @@ class Cache:
         return MAX_KEYS if passes_through or self._mirrors(pool) else self.ram.room(pool)
 
     def lookup(self, peer: Peer, id: int, pool: NamespacePool, request: Lookup) -> None:
+        """It waits for the shared store only if the engine has chosen to."""
+
+        def answer() -> None:
+            if peer in self.peers:
+                self._answer(peer, id, pool, request)
+
+        if request.shared_from is None or not self._may_share(peer, pool, request.reach):
+            self._answer(peer, id, pool, request)
+        else:
+            self.shared.find(pool.layout, request.salt, request.keys[request.shared_from :], answer)
+
+    def _may_share(self, peer: Peer, pool: NamespacePool, reach: Reach) -> bool:
+        has_room = self.ram.capacity >= pool.block_bytes
+        return peer.reach(reach) is Reach.ANY and has_room and not pool.spans_hosts
+
+    def _answer(self, peer: Peer, id: int, pool: NamespacePool, request: Lookup) -> None:
         keys, namespace, reach = request.keys, pool.layout.namespace, peer.reach(request.reach)
         uses_ram, may_use_store = self.uses_ram(peer), reach is Reach.ANY
         absent = [None] * len(keys)
@@ -105,6 +130,11 @@ class Cache:
         found = Found(tiers, uses_ram, asked, reach, self.store.read_rate)
         found.ram_blocks = self.ram.tenant_limit // pool.block_bytes * uses_ram
         found.room = self._room(peer, pool)
+        if self.shared.limit and self._may_share(peer, pool, reach):
+            found.shared = SharedState(self.shared.round_trip, self.shared.read_rate)
+            if (first := request.shared_from) is not None:
+                far = zip(tiers[first:], self.shared.contains(namespace, keys[first:]), strict=True)
+                found.tiers = tiers[:first] + bytes(x or Tier.SHARED * bool(y) for x, y in far)
         if saved in tiers:
             found.read_ahead = sum(block.is_ahead and not block.missing for block in present)
         peer.reply(id, found)
@@ -122,7 +152,7 @@ class Cache:
             self.ram.touch([x for x in pool.held(request.keys) if not x.missing], peer.holder)
 
     def request_ended(self, peer: Peer, pool: NamespacePool, request: RequestEnded) -> list[int]:
-        """Returns the places of the keys that the disk wants from the engine's pool."""
+        """Returns the places of the keys that a store wants from the engine's pool."""
         self.read_ahead.forget(request.tag)
         if peer.policy.mode == "off" or request.tag in self.leases.banned:
             return []
@@ -140,11 +170,11 @@ class Cache:
             each.widen_reach(reach)
         self.stats.journal.note(namespace, (block.key for block in widened))
         places, is_rationed = list[int](), self.write_behind.ration.binds
-        if reach is Reach.ANY:
-            places = self._save(pool, request, uses, blocks, widened)
-            self.write_behind.finish(request.tag, namespace, keys)
+        for writer in self.admission.writers_for(pool) if reach is Reach.ANY else ():
+            places += self._save(writer, pool, request, uses, blocks, widened)
+            writer.finish(request.tag, namespace, keys)
         self.shadows.observe(peer, pool.layout, request, uses, self.admission.ttl, is_rationed)
-        return places
+        return sorted(set(places))
 
     def _observe(self, peer: Peer, pool: NamespacePool, request: RequestEnded) -> list[Use]:
         keys, history = request.keys, self.ram.history
@@ -160,6 +190,7 @@ class Cache:
 
     def _save(
         self,
+        write_behind: WriteBehind,
         pool: NamespacePool,
         request: RequestEnded,
         uses: list[Use],
@@ -167,11 +198,12 @@ class Cache:
         widened: set[CachedBlock],
     ) -> list[int]:
         """Offers what is worth a write. Returns the places of those that RAM lacks."""
-        write_behind, keys, namespace = self.write_behind, request.keys, pool.layout.namespace
-        saved, kept = self.store.contains(namespace, keys), self.store.kept.keys.get(namespace, ())
+        store, keys, namespace = write_behind.store, request.keys, pool.layout.namespace
+        saved, kept = store.contains(namespace, keys), store.kept.keys.get(namespace, ())
         # What it computed has been offered already, if any of that was skipped.
         end = request.reused if write_behind.has_skipped(request.tag) else len(blocks)
-        self.stats.seen.left(namespace, keys[end:], Reason.NOT_SAVED)
+        if store is self.store:
+            self.stats.seen.left(namespace, keys[end:], Reason.NOT_SAVED)
 
         def is_due(place: int) -> bool:
             block, is_work = blocks[place], request.worked or place >= request.reused
@@ -180,7 +212,7 @@ class Cache:
             return (is_work or block in widened or not block.lapsed) and not write_behind.has(block)
 
         offers, absent, lacks_head = list[Offer](), list[int](), False
-        for use in uses if self.store.limit else ():
+        for use in uses:
             due = [at for at in range(use.start, min(use.end, end)) if not saved[at] and is_due(at)]
             kind = use.kind or UNKNOWN
             if due and not pool.spans_hosts and keys[due[0]] not in kept:
@@ -188,11 +220,11 @@ class Cache:
                 lacks_head = not write_behind.ration.allows(kind, pool.layout, own, lacks_head)
             if lacks_head:
                 continue
-            use.is_bound_for_store = bool(due)
+            use.bound_for += (store.name,) * bool(due)
             chance = self.ram.history.table.chance(kind)
             offers += [(x, request.tag, place, chance) for place in due if (x := blocks[place])]
             absent += [place for place in due if blocks[place] is None]
-        self.write_behind.offer(pool, offers)
+        write_behind.offer(pool, offers)
         return absent
 
     def pool_ending(self, peer: Peer, tags: list[int]) -> list[int]:
@@ -207,8 +239,9 @@ class Cache:
         return sorted(range(len(tags)), key=worth, reverse=True)
 
     def erase_saved(self, erasure: Erasure) -> None:
-        """From the store, with what is on its way there."""
-        self.write_behind.cancel(erasure)
+        """From the disk, with what is on its way to either store."""
+        for writer in self.writers:
+            writer.cancel(erasure)
         self.store.erase(erasure)
 
     def expire(self, ttl: float) -> bool:
@@ -219,4 +252,4 @@ class Cache:
             if pool := self.ram.pools.get(extent.layout.namespace):
                 for block in pool.held(extent.keys):
                     block.set_lapsed(True)
-        return self.ram.expire(ttl) or more
+        return any([self.shared.expire(ttl)[1], self.ram.expire(ttl), more])

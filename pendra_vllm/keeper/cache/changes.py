@@ -41,12 +41,17 @@ class Followers:
         while follower.unlisted and len(follower.changed) < KEYS_AT_ONCE:
             follower.unlisted -= 1
             held = pool.blocks.parts[follower.unlisted] if uses_ram else {}
-            saved_keys = store.keys(namespace, follower.unlisted) if may_use_store else ()
+            stores = (store, cache.shared) if may_use_store else ()
+            saved_keys = (key for x in stores for key in x.keys(namespace, follower.unlisted))
             follower.changed |= dict.fromkeys([*saved_keys, *held])
         keys, tiers = list(itertools.islice(follower.changed, KEYS_AT_ONCE)), bytearray()
-        for key, saved in zip(keys, store.contains(namespace, keys), strict=True):
+        found = (each.contains(namespace, keys) for each in (store, cache.shared))
+        for key, saved, shared in zip(keys, *found, strict=True):
             del follower.changed[key]
             block = pool.blocks.get(key) if uses_ram else None
             in_ram = block is not None and not block.missing and block.reach > Reach.PRIVATE
-            tiers.append(Tier.RAM * in_ram | Tier.DISK * bool(may_use_store and saved))
+            tiers.append(
+                Tier.RAM * in_ram
+                | (Tier.DISK * bool(saved) | Tier.SHARED * bool(shared)) * may_use_store
+            )
         return Changes(afresh, keys, bytes(tiers), bool(follower.changed or follower.unlisted))

@@ -20,10 +20,11 @@ from ...ipc.protocol import (
     Span,
 )
 from ...rules.privacy import Reach
-from ...tiers.base import Extent, Outcome, Store
+from ...tiers.base import Extent, Outcome
 from ...tiers.context import Context
 from ...tiers.ram.pool import CachedBlock, NamespacePool
 from ...tiers.ram.tier import RamTier
+from ...tiers.stores import Stores
 from .admission import Admission
 from .peer import Peer
 from .reads import Read, Reads, salts_of
@@ -84,7 +85,7 @@ class Lease:
 
 class Leases:
     def __init__(
-        self, ram: RamTier, store: Store, admission: Admission, reads: Reads, context: Context
+        self, ram: RamTier, store: Stores, admission: Admission, reads: Reads, context: Context
     ) -> None:
         self.held: dict[tuple[Peer, int], Lease] = {}
         self.waiting: dict[Lease, None] = {}
@@ -344,7 +345,7 @@ class Leases:
         for span, is_admitted in zip(lease.spans, admitted, strict=True):
             is_saved = span.cause in (Cause.IN_USE, Cause.WRITE) and lease.may_use_store(span)
             head = 0 if span.cause is Cause.SPILL else span.position  # The pool has that one's.
-            room = None if is_saved and self._store.limit else max(fits - head, 0)
+            room = None if is_saved and self._store.takes_writes else max(fits - head, 0)
             kept.append(span.keys[:room] if is_admitted and span.tag not in self.banned else [])
         return kept
 

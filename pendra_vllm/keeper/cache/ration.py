@@ -52,5 +52,5 @@ class Ration:
         if not lacks_head and (is_sure or left > equal * (self._offers * _GOLDEN % 1)):
             return True
         cause = "backlog" if drive < budget else "write_budget"
-        self._stats.note_skip("disk", cause, layout.namespace, keys)
+        self._stats.note_skip(self._store.name, cause, layout.namespace, keys)
         return False

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ...tiers.base import Extent, Outcome, Store
+from ...tiers.base import Extent, Outcome
 from ...tiers.ram.pool import CachedBlock
 from ...tiers.ram.tier import RamTier
+from ...tiers.stores import Stores
 
 # In a smaller tier, what is read for a rank that lags might be gone again before it asks.
 SHARED_FROM_BUFFERS = 32
@@ -54,7 +55,7 @@ class Read:
 
 
 class Reads:
-    def __init__(self, ram: RamTier, store: Store) -> None:
+    def __init__(self, ram: RamTier, store: Stores) -> None:
         self._ram, self._store = ram, store
         self._by_block: dict[CachedBlock, list[Read]] = {}
 
@@ -62,7 +63,9 @@ class Reads:
         self, extents: dict[bytes, Extent], blocks: list[CachedBlock], bit: int, ahead: bool = False
     ) -> None:
         """For those that lack this shard, and aren't getting it."""
-        mask = -1 if ahead or self._ram.limit >= SHARED_FROM_BUFFERS * self._ram.buffer else bit
+        is_roomy = self._ram.limit >= SHARED_FROM_BUFFERS * self._ram.buffer
+        is_remote = any(extent.is_remote for extent in extents.values())  # It has whole blocks.
+        mask = -1 if ahead or is_roomy or is_remote else bit
         for shards, alike in itertools.groupby(blocks, lambda block: block.lacks(mask)):
             for extent, first, own in _stretches(list(alike) if shards & bit else [], extents):
                 read = Read(self._ram, self._by_block, own, shards)

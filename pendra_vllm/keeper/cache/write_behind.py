@@ -57,7 +57,7 @@ class WriteBehind:
         self._closed_runs: Counter[int] = Counter()  # Queued or being written, by tag.
         self._finished: dict[int, tuple[str, list[bytes]]] = {}
         self._broken: OrderedDict[int, tuple[int, str]] = OrderedDict()  # Where, and why.
-        self._ram, self._store, self._clock, self._stats = ram, store, context.clock, context.stats
+        self._ram, self.store, self._clock, self._stats = ram, store, context.clock, context.stats
 
     @property
     def pending_blocks(self) -> int:
@@ -71,11 +71,14 @@ class WriteBehind:
 
     def offer(self, pool: NamespacePool, offers: Sequence[Offer]) -> None:
         """The only way to the store. It takes whole blocks of reach `ANY` that aren't there yet."""
-        if not offers or not (limit := self._store.limit):
+        if not offers or not (limit := self.store.limit):
             return
-        size = int(min(RUN_BYTES, min(limit / 8, self._ram.capacity / 2) * self._ram.tenant_share))
+        share = self.store.backlog_share
+        size = int(
+            min(RUN_BYTES, min(limit / 8, self._ram.capacity / 2 * share) * self._ram.tenant_share)
+        )
         most = min(size // pool.block_bytes, RUN_BLOCKS)
-        found = self._store.contains(pool.layout.namespace, [offer[0].key for offer in offers])
+        found = self.store.contains(pool.layout.namespace, [offer[0].key for offer in offers])
         for (block, tag, position, chance), saved in zip(offers, found, strict=True):
             is_savable = block.reach is Reach.ANY and not (block.missing or block.dropped)
             if not is_savable or saved or block in self._pending:
@@ -102,7 +105,7 @@ class WriteBehind:
     def finish(self, tag: int, namespace: str, keys: list[bytes]) -> None:
         """A request has ended. Its runs count as used once the last of them is written."""
         self._close([tag])
-        self._store.touch(namespace, keys)
+        self.store.touch(namespace, keys)
         if tag in self._closed_runs:
             self._finished[tag] = namespace, keys
 
@@ -120,12 +123,15 @@ class WriteBehind:
 
     def advance(self, hurry: bool) -> None:
         """`hurry`: someone is waiting for the slots, or for the keeper to stop."""
+        if not (self._gathering or self._queue):
+            return
         now = self._clock()
         while oldest := next(iter(self._gathering.values()), None):
             if not hurry and now - oldest.opened_at < GATHER_SECONDS:
                 break
             self._close([oldest.tag])
         bound = max(min(self._ram.tenant_limit // 2, MAX_BACKLOG), self._ram.buffer)
+        bound = int(bound * self.store.backlog_share)
         while self._queue and (self._backlog > bound or len(self._queue) > MAX_PENDING_RUNS):
             self._skip(self._queue.pop(), "backlog")
         while self._queue:
@@ -133,7 +139,7 @@ class WriteBehind:
             broken_at, cause = self._broken.get(run.tag, (run.position, ""))
             urgent = hurry or now - run.opened_at >= 2 * GATHER_SECONDS
             # A tail is useless without its head.
-            taken = (0, cause) if broken_at < run.position else self._store.write(run, urgent)
+            taken = (0, cause) if broken_at < run.position else self.store.write(run, urgent)
             if taken is None:
                 return
             del self._queue[0]
@@ -148,7 +154,7 @@ class WriteBehind:
         if cause == "backlog":
             self.ration.fell_behind()
         keys = [block.key for block in run.blocks[keep:]]
-        self._stats.note_skip("disk", cause, run.pool.layout.namespace, keys)
+        self._stats.note_skip(self.store.name, cause, run.pool.layout.namespace, keys)
         broken = run.position + keep, cause
         self._broken[run.tag] = min(self._broken.get(run.tag, broken), broken)
         if len(self._broken) > MAX_PENDING_RUNS:

@@ -67,8 +67,8 @@ class Inventories:
             request.may_be_old and request.which.takes_all and cache.clock() < self._fresh_until
         ):
             rows = Rows(request.which, cache.clock())
-            saved = cache.store.holdings()
-            for tier, holdings in (("ram", cache.ram.holdings()), ("disk", saved)):
+            saved = ((store.name, store.holdings()) for store in (cache.store, cache.shared))
+            for tier, holdings in (("ram", cache.ram.holdings()), *saved):
                 while rows.add(tier, itertools.islice(holdings, SLICE)) == SLICE:
                     slices += 1
                     yield

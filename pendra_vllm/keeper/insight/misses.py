@@ -8,10 +8,10 @@ from ...ipc.protocol import Why, WhyMissed
 from ...rules.keys import SlotLayout
 from ...rules.privacy import Reach
 from ...rules.reasons import Reason
-from ...tiers.base import Store
 from ...tiers.context import Context
 from ...tiers.ram.tier import RamTier
 from ...tiers.seen import ids_of
+from ...tiers.stores import Stores
 from ..cache.peer import Peer
 
 REMEMBERED_ERASURES = 16
@@ -19,7 +19,7 @@ Matches = Callable[[SlotLayout, bytes], bool]
 
 
 class Misses:
-    def __init__(self, ram: RamTier, store: Store, context: Context) -> None:
+    def __init__(self, ram: RamTier, store: Stores, context: Context) -> None:
         self._ram, self._store = ram, store
         self._clock, self._seen = context.clock, context.stats.seen
         self._erasures: deque[tuple[float, Matches]] = deque(maxlen=REMEMBERED_ERASURES)

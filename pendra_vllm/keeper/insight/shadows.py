@@ -82,7 +82,7 @@ class Shadows:
         ttl: float,
         is_rationed: bool,
     ) -> None:
-        """Call once the real tiers have settled each use's `holder` and `is_bound_for_store`."""
+        """Call once the real tiers have settled each use's `holder` and `bound_for`."""
         keys, reach = request.keys, peer.reach(request.reach)
         if not keys or reach is Reach.NOWHERE:
             return
@@ -161,7 +161,7 @@ class Shadows:
         """A larger disk has no larger write budget, so each gets the real one's writes."""
         for factor, disk in self._disks.items() if sample.ids else ():
             for use, ids in sample.parts(uses, limit := factor * self._store.limit):
-                is_written = use.is_bound_for_store or not is_rationed
+                is_written = "disk" in use.bound_for or not is_rationed
                 kept = ids if is_written else [id for id in ids if id in disk.entries]
                 disk.put(kept, Entry(use, sample.size))
             disk.trim(limit)

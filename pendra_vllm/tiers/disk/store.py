@@ -21,6 +21,8 @@ TURNS_OWED = 2  # The most that a drive makes up for, after it was busy or away.
 
 
 class DiskStore:
+    name, backlog_share = "disk", 1.0
+
     def __init__(
         self,
         context: Context,

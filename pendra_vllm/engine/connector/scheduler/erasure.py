@@ -132,5 +132,6 @@ class NamespaceReset:
             connection = self._client.connection
             if self.is_due and not self._answer and self.namespace and connection:
                 clear = p.Clear(self.namespace, unless_shared=self._unless_shared, tags=self._tags)
+                clear.shared = not self._unless_shared  # Or its copies would come back from there.
                 self._answer = connection.request(clear)[1]
             return self._answer

@@ -1,4 +1,4 @@
-"""Decides if computing would beat a slow or busy drive. The scheduler's thread owns it."""
+"""Decides if computing would beat a slow or busy store. The scheduler's thread owns it."""
 
 import time
 
@@ -7,6 +7,7 @@ from ....rules.rates import Rate, loading_clearly_loses
 from .requests import RequestState
 
 MIN_MEASURED_TOKENS = 128  # Below this, a step's fixed cost is all that shows.
+LEAST_WAIT_SECONDS, MOST_WAIT_SECONDS = 0.01, 0.25  # For the shared store's answer.
 
 
 class LoadCostModel:
@@ -14,15 +15,15 @@ class LoadCostModel:
         self.block_bytes = 0
         self.prefill = Rate(time.monotonic)
         self._prefilling: dict[RequestState, tuple[int, float]] = {}
-        self._loading: dict[RequestState, int] = {}  # Blocks on their way from the disk.
+        self._loading: dict[RequestState, bytes] = {}  # The tier of each block on its way.
 
     def prefill_began(self, state: RequestState, reused_tokens: int) -> None:
         if (tokens := state.request.num_prompt_tokens - reused_tokens) >= MIN_MEASURED_TOKENS:
             self._prefilling[state] = tokens, time.monotonic()
 
-    def load_began(self, state: RequestState, disk_blocks: int) -> None:
-        if disk_blocks:
-            self._loading[state] = disk_blocks
+    def load_began(self, state: RequestState, tiers: bytes) -> None:
+        if tiers.count(Tier.RAM) < len(tiers):
+            self._loading[state] = tiers
 
     def step_ended(self) -> None:
         for state, (tokens, began_at) in list(self._prefilling.items()):
@@ -34,15 +35,26 @@ class LoadCostModel:
         if self._loading:
             self._loading = {t: blocks for t, blocks in self._loading.items() if t.load_began}
 
-    def should_compute(self, tiers: bytes, tokens: int, disk_rate: float | None) -> bool:
+    def worth_waiting(self, tokens: int, lacking: float, round_trip: float) -> float:
+        """Seconds, for the shared store's answer about that share of a prompt. 0 is not at all.
+
+        A third of what computing would take, and the less of that the more is a hit already.
+        """
+        rate = self.prefill.recent()
+        allowed = tokens * lacking / rate * lacking / 3 if rate else MOST_WAIT_SECONDS * lacking
+        if round_trip > allowed:
+            return 0
+        return max(min(allowed, MOST_WAIT_SECONDS), LEAST_WAIT_SECONDS) + 2 * round_trip
+
+    def should_compute(self, tiers: bytes, tokens: int, tier: Tier, rate: float | None) -> bool:
         """`tiers` are those of the keys of `tokens` tokens. With no measurement yet, it loads."""
-        if not disk_rate or (prefill_rate := self.prefill.recent()) is None:
+        if not rate or (prefill_rate := self.prefill.recent()) is None:
             return False
-        if (first := tiers.find(Tier.DISK)) < 0:
+        if (first := tiers.find(tier)) < 0:
             return False
         saved_tokens = tokens * (len(tiers.rstrip(b"\0")) - first) / len(tiers)
-        blocks = tiers.count(Tier.DISK) + sum(self._loading.values())
+        blocks = sum(each.count(tier) for each in (tiers, *self._loading.values()))
         queued_tokens = sum(tokens for tokens, _ in self._prefilling.values())
         return loading_clearly_loses(
-            blocks * self.block_bytes / disk_rate, (saved_tokens + queued_tokens) / prefill_rate
+            blocks * self.block_bytes / rate, (saved_tokens + queued_tokens) / prefill_rate
         )

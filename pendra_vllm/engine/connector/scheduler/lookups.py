@@ -74,7 +74,10 @@ class Lookups:
         self._send(state, whole)
         self._openings += [state] * may_queue
 
-    def _send(self, state: RequestState, whole: bool) -> None:
+    def _send(
+        self, state: RequestState, whole: bool, shared: tuple[int, float] | None = None
+    ) -> None:
+        """`shared`: from which key on to ask that store too, and how long to wait for it."""
         state.asked_at, state.awaited_store, state.question = time.monotonic(), None, None
         if connection := self._connection_for(state):
             request, block_keys = state.request, self._block_keys
@@ -84,7 +87,11 @@ class Lookups:
             lookup = p.Lookup(block_keys_of(keys), state.reach, state.owner.tag)
             if state.reads_ahead and state.reused_tokens is None and not state.declined:
                 lookup.read_from = block_keys.keys_before(self._spills.owners.held_tokens(request))
-            state.question = Question(keys, connection.request(lookup)[1], whole)
+            until = None
+            if shared:
+                lookup.shared_from, lookup.salt = shared[0], state.owner.salt
+                until, state.has_asked_shared = state.asked_at + shared[1], True
+            state.question = Question(keys, connection.request(lookup)[1], whole, until)
 
     def started(self, state: RequestState) -> None:
         """Call as it first runs. What it has from RAM is in the pool now, so may leave first."""
@@ -116,6 +123,8 @@ class Lookups:
             if question.answer.done():
                 self._read(state, question)
                 may_block = True
+            elif time.monotonic() < (question.shared_until or 0):
+                return False
             elif state.found is not None:
                 break  # It goes by the older answer, or later requests would take its turn.
             elif self._connection_for(state) and now - state.asked_at < GIVE_UP_SECONDS:
@@ -151,14 +160,28 @@ class Lookups:
         past_pool = tiers[first:].replace(bytes([Tier.DISK]), bytes([Tier.RAM]), found.read_ahead)
         if found.ram_usable and self._ask_pool(state, question.keys[first:], past_pool):
             return
-        if self._load_cost.should_compute(
-            past_pool, tokens - state.pool_hit_tokens, found.disk_rate
-        ):
-            self._stats.declined(state)
-            tiers = tiers.replace(bytes([Tier.DISK]), bytes([Tier.NONE]))
+        shared, lacking = found.shared, tokens - state.pool_hit_tokens
+        rates = {Tier.DISK: found.disk_rate, Tier.SHARED: shared.rate if shared else None}
+        for tier, rate in rates.items():
+            if self._load_cost.should_compute(past_pool, lacking, tier, rate):
+                self._stats.declined(state)
+                tiers = tiers.replace(bytes([tier]), bytes([Tier.NONE]))
         state.found, state.tiers = found, dict(zip(question.keys, tiers, strict=True))
         if self._was_spilt(state) and may_still_wait(state):
             self.ask(state, whole=True)
+        elif shared and question.shared_until is None and not state.failed_until:
+            self._ask_shared(state, shared.round_trip, len(tiers.rstrip(b"\0")))
+
+    def _ask_shared(self, state: RequestState, round_trip: float | None, held_keys: int) -> None:
+        """For what this host lacks, if that is enough to be worth the wait."""
+        request, block_keys = state.request, self._block_keys
+        first = max(held_keys, block_keys.keys_before(state.pool_hit_tokens))
+        lacking = (keys := block_keys.keys_before(request.num_tokens - 1)) - first
+        may_load = request.prefix_cache_hit_limit is None
+        if round_trip is not None and lacking > 0 and may_load:
+            wait = self._load_cost.worth_waiting(request.num_tokens, lacking / keys, round_trip)
+            if wait:
+                self._send(state, whole=True, shared=(first, wait))
 
     def _ask_pool(self, state: RequestState, keys: list[OffloadKey], tiers: bytes) -> bool:
         """A hybrid's pool can't serve its attention blocks once it has lost their window or state.

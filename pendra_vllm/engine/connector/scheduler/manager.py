@@ -27,8 +27,14 @@ from .requests import Requests, RequestState
 from .stores.batches import Offer
 from .stores.spills import Spills
 
-_SOURCES = {int(Tier.RAM): CacheHitSource.HOST, int(Tier.DISK): CacheHitSource.DISK}
-_MEDIA = {int(Tier.RAM): base.Medium.CPU, int(Tier.DISK): base.Medium.STORAGE}
+# For vLLM's own count of a load's tokens. Its word for a remote store also means "no block".
+SOURCES = {"ram": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "shared": CacheHitSource.P2P}
+_SOURCES = {int(Tier[name.upper()]): source for name, source in SOURCES.items()}
+_PLACES = {
+    int(Tier.RAM): (base.Medium.CPU, base.Locality.LOCAL),
+    int(Tier.DISK): (base.Medium.STORAGE, base.Locality.LOCAL),
+    int(Tier.SHARED): (base.Medium.STORAGE, base.Locality.REMOTE),
+}
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -104,7 +110,7 @@ class PendraManager(base.OffloadingManager):
     def lookup(self, key: OffloadKey, req_context: ReqContext) -> LookupResult:
         state = self._requests.by_id[req_context.req_id]
         if tier := state.tiers.get(key):
-            if req_context.load_tier_filter.allows(_MEDIA[tier], base.Locality.LOCAL):
+            if req_context.load_tier_filter.allows(*_PLACES[tier]):
                 return LookupResult.HIT
         elif key in self._storing and state.tiers and may_still_wait(state):
             state.awaited_store = key
@@ -123,11 +129,11 @@ class PendraManager(base.OffloadingManager):
 
     @_or_else(LoadStoreSpec)  # Which no worker can load.
     def prepare_load(self, keys: Collection[OffloadKey], req_context: ReqContext) -> LoadStoreSpec:
-        state, ram = self._requests.by_id[req_context.req_id], int(Tier.RAM)
+        state = self._requests.by_id[req_context.req_id]
         state.load_began = time.monotonic()
-        on_disk = bytes([tier != ram for tier in map(state.tiers.get, keys)])
-        self.load_cost.load_began(state, on_disk.count(1))
-        return LoadOrder(b"".join(block_keys_of(keys)), on_disk, state.reach)
+        tiers = bytes([state.tiers.get(key) or Tier.DISK for key in keys])
+        self.load_cost.load_began(state, tiers)
+        return LoadOrder(b"".join(block_keys_of(keys)), tiers, state.reach)
 
     @_or_else(_no_store)
     def prepare_store(
@@ -143,7 +149,7 @@ class PendraManager(base.OffloadingManager):
         if self.connection_for(state) is None:
             self._stats.skipped(len(keys), "not_ready" if state.reach else "erased")
             keys = ()
-        elif (found and not found.ram_usable and not found.disk_usable) or (
+        elif (found and not (found.ram_usable or found.disk_usable or found.shared)) or (
             state.hints and state.hints.stores_nothing
         ):
             keys = ()

@@ -33,6 +33,7 @@ class Question(NamedTuple):
     keys: list[OffloadKey]
     answer: Answer
     whole: bool  # Or only about the prompt's opening.
+    shared_until: float | None = None  # It asks the shared store, and waits so long for that.
 
 
 @dataclass(eq=False, kw_only=True)

@@ -177,6 +177,8 @@ class EngineSession:
         mode = next((e.mode for e in status.engines if e.id == self.offloading.engine_id), "off")
         ram, disk = status.tiers["ram"], status.tiers["disk"]
         on_disk = f"up to {show_size(disk.limit_bytes)} in {status.cache_dir}"
+        if (shared := status.tiers.get("shared")) and mode == "memory+nvme":
+            logger.info("Pendra's shared tier: %s.", shared.problem or shared.limit_source)
         logger.info(
             "Pendra KV cache, mode %s. RAM tier: %s. Disk tier: %s. The keeper (pid %d) stays "
             "after this engine, so that copies outlive it; `pendra-vllm stop` ends it.",

@@ -19,7 +19,7 @@ from vllm.v1.request import Request
 from ..jobs import Step
 from ..spec import PendraSpec
 from .lookups import forget_answer
-from .manager import PendraManager
+from .manager import SOURCES, PendraManager
 from .session import EngineSession
 from .stores.batches import Offer
 
@@ -69,9 +69,12 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
             if num_external_tokens:
                 sources = super().get_external_cache_hit_sources(request, num_external_tokens)
                 # What a sliding window left behind came from no tier: the slowest one saved it.
-                ram = sources.get(CacheHitSource.HOST, 0)
-                disk = num_external_tokens - ram if CacheHitSource.DISK in sources else 0
-                state.loaded = Counter(ram=num_external_tokens - disk, disk=disk)
+                loaded = Counter({tier: sources.get(source, 0) for tier, source in SOURCES.items()})
+                slowest = max(
+                    loaded, key=lambda tier: (loaded[tier] > 0, list(SOURCES).index(tier))
+                )
+                loaded[slowest if loaded.total() else "ram"] += num_external_tokens - loaded.total()
+                state.loaded = loaded
 
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int

@@ -27,6 +27,8 @@ RAM_STEP_BYTES = 512 * MIB  # Also the most that one load copies before another 
 DISK_STEP_BYTES, MAX_DISK_STEP_BYTES = 8 * MIB, 32 * MIB  # A long load takes larger ones.
 # More would keep the other ranks and loads waiting for their first slots.
 RAM_BYTES_AHEAD, DISK_BYTES_AHEAD, STEPS_AHEAD = 2 * RAM_STEP_BYTES, 128 * MIB, 16
+_SLOWEST_FIRST = p.Tier.SHARED, p.Tier.DISK, p.Tier.RAM
+_DAMAGED = p.Refused(p.DAMAGED)
 
 
 class _Load(NamedTuple):
@@ -36,26 +38,38 @@ class _Load(NamedTuple):
 
 
 def _steps(order: LoadOrder, slot_bytes: int) -> Iterator[range]:
-    start, on_disk_bytes = 0, order.on_disk.count(1) * slot_bytes
+    start, on_disk_bytes = 0, (len(order.tiers) - order.tiers.count(p.Tier.RAM)) * slot_bytes
     disk_step = min(max(on_disk_bytes // 64, DISK_STEP_BYTES), MAX_DISK_STEP_BYTES)
-    for on_disk, same in itertools.groupby(order.on_disk):
+    for tier, same in itertools.groupby(order.tiers):
         end = start + len(list(same))
-        blocks = max((disk_step if on_disk else RAM_STEP_BYTES) // slot_bytes, 1)
+        blocks = max((RAM_STEP_BYTES if tier == p.Tier.RAM else disk_step) // slot_bytes, 1)
         yield from (range(first, min(first + blocks, end)) for first in range(start, end, blocks))
         start = end
 
 
 def _share(order: LoadOrder, step: range, slot_bytes: int) -> float:
     """Of what a load may ask for ahead."""
-    most = DISK_BYTES_AHEAD if order.on_disk[step.start] else RAM_BYTES_AHEAD
+    most = RAM_BYTES_AHEAD if order.tiers[step.start] == p.Tier.RAM else DISK_BYTES_AHEAD
     return max(len(step) * slot_bytes / most, 1 / STEPS_AHEAD)
+
+
+def _report_damage(
+    connection: Connection, order: LoadOrder, asked: dict[Answer, tuple[int, range]]
+) -> None:
+    """To the store that it came from: a bad object costs no local file."""
+    bad = (x for answer, (_, x) in asked.items() if answer.done() and answer.result() == _DAMAGED)
+    for is_shared in {order.tiers[step.start] == p.Tier.SHARED for step in bad}:
+        if order.reach is Reach.ANY:
+            connection.notify(p.Invalidate(order.keys(0, len(order.tiers)), is_shared))
 
 
 class Loads:
     def __init__(self, copier: Copier, mappings: Mappings) -> None:
         self._copier, self._mappings = copier, mappings
-        # One lane for loads that need the disk, so that a slow drive holds up no others.
-        self._lanes = [ThreadPoolExecutor(LOADS_AT_ONCE, "pendra-load") for _ in range(2)]
+        # By a load's slowest tier, so that a slow drive or store holds up no others.
+        self._lanes = {
+            tier: ThreadPoolExecutor(LOADS_AT_ONCE, "pendra-load") for tier in _SLOWEST_FIRST
+        }
         self._running: dict[int, _Load] = {}
         self._loading = Contained("load blocks")
 
@@ -77,7 +91,8 @@ class Loads:
 
         with self._loading:
             mark = self._copier.marks.set()  # An earlier step may still be zeroing these blocks.
-            result = self._lanes[1 in order.on_disk].submit(load, mark)
+            slowest = next(tier for tier in _SLOWEST_FIRST if tier in order.tiers)
+            result = self._lanes[slowest].submit(load, mark)
             self._running[job_id] = _Load(result, called_off, time.monotonic() + QUEUE_SECONDS)
             return True
         called_off.set()  # If no thread could start, it is queued all the same.
@@ -92,7 +107,7 @@ class Loads:
         called_off: threading.Event,
     ) -> bool:
         """When it returns or raises, no copy can still land."""
-        assert len(blocks) == len(order.on_disk)
+        assert len(blocks) == len(order.tiers)
         slot_bytes = self._copier.slot_bytes
         steps = deque(_steps(order, slot_bytes))
         asked: dict[Answer, tuple[int, range]] = {}  # The lease, and its blocks.
@@ -111,9 +126,7 @@ class Loads:
                 taken, places, grant = [], list[int](), p.Granted([], [])
                 for answer in [answer for answer in asked if answer.done()]:
                     if not isinstance(reply := answer.result(), p.Granted):
-                        replies = [answer.result() for answer in asked if answer.done()]
-                        if p.Refused(p.DAMAGED) in replies and order.reach is Reach.ANY:
-                            connection.notify(p.Invalidate(order.keys(0, len(blocks))))
+                        _report_damage(connection, order, asked)
                         return False
                     if len(places) * slot_bytes < RAM_STEP_BYTES / 2:
                         taken.append(answer)
@@ -162,5 +175,5 @@ class Loads:
 
     def close(self) -> None:
         self.call_off(set(self._running))
-        for lane in self._lanes:
+        for lane in self._lanes.values():
             lane.shutdown()

@@ -1,0 +1,1 @@
+"""The shared tier: a client of a store that the operator runs."""
