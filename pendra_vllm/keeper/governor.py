@@ -191,7 +191,8 @@ class Governor:
         key_file, keyring = self.settings.key_file, self._disk.keyring
         path = self._host.home / key_file if isinstance(key_file, Path) else None
         if keyring.path not in (None, path):  # These were handed over to be saved under that key.
-            self._cache.write_behind.drop_backlog()
+            for writer in self._cache.writers:
+                writer.drop_backlog()
         keyring.follow(path)
         as_service = not self.self_started and self.default_policy.mode == "memory+nvme"
         wanted = as_service or bool(self._engines_in("memory+nvme"))

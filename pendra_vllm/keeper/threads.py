@@ -12,7 +12,8 @@ from ..tiers.context import Lane, T
 from ..tiers.disk.writer import WRITES_AT_ONCE
 
 REPORTS_AT_ONCE = 64
-ON_DEMAND: set[Lane] = {"read", "write", "chores", "drive"}  # Each folder has its own.
+FOLDER_LANES: set[Lane] = {"read", "write", "chores", "drive"}  # Each folder has its own.
+SHARED_LANES: set[Lane] = {"ping", "shared-find", "shared-read", "shared-write", "shared-erase"}
 
 
 def threads_for(cores: int) -> dict[Lane, int]:
@@ -42,12 +43,12 @@ class ThreadJobs:
         self._lanes: dict[Lane, queue.SimpleQueue[tuple[Any, Any]]] = {}
         self._ended: deque[Callable[[], None]] = deque()
         self._is_called = False
-        for lane in threads.keys() - ON_DEMAND:
+        for lane in threads.keys() - FOLDER_LANES - SHARED_LANES:  # Those start on demand.
             self._start(lane)
 
     def for_a_folder(self) -> "ThreadJobs":
         jobs = ThreadJobs(
-            {lane: self._threads[lane] for lane in ON_DEMAND} | {"drive": 1, "release": 1}
+            {lane: self._threads[lane] for lane in FOLDER_LANES} | {"drive": 1, "release": 1}
         )
         jobs.after_some = lambda: self.after_some()
         return jobs

@@ -22,9 +22,11 @@ from pendra_vllm.tiers.disk.store import DiskStore
 class Rig:
     """The keeper's loop, with real threads and a clock that a test can move on."""
 
-    def __init__(self):
-        self.ahead = 0
-        self.stats, self._ended, self._threads = TierStats(), deque(), ThreadPoolExecutor(8)
+    is_local = True
+
+    def __init__(self, in_each_thread=None):
+        self.ahead, self.stats, self._ended = 0, TierStats(), deque()
+        self._threads = ThreadPoolExecutor(8, initializer=in_each_thread)
         self.context = Context(self.now, lambda: time.time() + self.ahead, self, self.stats)
 
     def now(self):
@@ -52,6 +54,12 @@ class Rig:
             self.ahead += speed
             time.sleep(0.001)
         return result
+
+    def look_up(self, layout, keys):
+        """For a store that has to be asked."""
+
+    def recover(self):
+        """Waits until a store that had failed is used again."""
 
     def close(self):
         self._threads.shutdown()

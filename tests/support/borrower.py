@@ -100,7 +100,7 @@ class Borrower:
         found = self.connection.call(
             p.Lookup(keys, Reach.PRIVATE if private else Reach.ANY), p.Found
         )
-        return "".join(".rd"[tier] for tier in found.tiers)
+        return "".join(".rd.s"[tier] for tier in found.tiers)
 
     def loads_right(self, keys):
         lease, answer = self.connection.request(p.Fetch(keys, Reach.ANY))

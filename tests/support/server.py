@@ -207,7 +207,10 @@ class Server:
 
     def reused(self):
         metrics = self.metrics()
-        return {t: metrics[f"pendra_kv_reused_tokens_total:{t}"] for t in ("gpu", "ram", "disk")}
+        names = (
+            name.split(":") for name in metrics if name.startswith("pendra_kv_reused_tokens_t")
+        )
+        return {tier: metrics[f"{name}:{tier}"] for name, tier in names}
 
     def check_token_sum(self):
         """Each prompt token that vLLM has counted has one tier or one reason."""

@@ -167,6 +167,8 @@ class Cluster(Valkey):
 class Mooncake(Store):
     """A master, and a client that holds the memory. Only the way to the master is a `Link`."""
 
+    _client = None
+
     def __init__(self, folder, size="64MB"):
         if not (spec := importlib.util.find_spec("mooncake")):
             pytest.skip("needs Mooncake")
@@ -183,7 +185,6 @@ class Mooncake(Store):
         flags = f"--master_server_address=127.0.0.1:{self.port} --global_segment_size={self._size}"
         flags += " --host=127.0.0.1 --port=50052 --metadata_server=P2PHANDSHAKE"
         self._run(50052, self._programs / "mooncake_client", *flags.split())
-        self._client = None
 
     def kill(self):
         if self._client:
@@ -192,7 +193,9 @@ class Mooncake(Store):
 
     def _call(self, *message):
         with self.network:
-            self._client = self._client or open_backend(Address(self.url))
+            self._client = self._client or open_backend(
+                Address(f"mooncake://127.0.0.1:{self.port}")
+            )
             self._client.ping(60)
         return self._client._call(5, *message)
 
@@ -203,14 +206,22 @@ class Mooncake(Store):
             )
 
     def get(self, name):
-        return self._call("get", name)
+        values = []
+        self._call("is_exist", name)
+        self._client.get([name], 2**24, lambda _, value: values.append(bytes(value or b"")), 60)
+        return values[0]
 
     def put(self, name, value):
         self.remove(name)
-        assert self._call("put", name, value) == 0
+        with self._client._channel() as (process, channel, room):
+            room[: len(value)] = value
+            assert process.call(channel, 5, "batch_put_from", [name], 0, [len(value)]) == [0]
 
     def remove(self, name):
         assert self._call("remove", name, True) == 0
 
     def empty(self):
         self._call("remove_all", True)
+
+
+STORES = [Valkey, Cluster, Mooncake]

@@ -23,6 +23,7 @@ from ...rules.units import printable, show_size
 from ..output import console
 from .finding import Finding
 from .folder import check_folder
+from .shared import check_shared
 
 _LOAD_PLUGIN = """
 from vllm.plugins import load_general_plugins
@@ -140,6 +141,7 @@ def examine(home: Home, quick: bool) -> Iterator[Finding]:
         yield from _check_memory(effect)
         if effect.settings.mode == "memory+nvme":
             yield from check_folder(effect)
+            yield from check_shared(effect)
     yield from _check_allocator()
     yield from _check_install(quick)  # Last, since loading vLLM takes a while.
 

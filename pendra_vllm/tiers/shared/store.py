@@ -226,7 +226,8 @@ class SharedStore:
         found = backend.find(names := objects.names(layout, extent.salt, extent.keys), ttl)
         if not (absent := [place for place, name in enumerate(found) if name is None]):
             return found, 0
-        packs = self._packing.pays(layout.namespace, shards[0][absent[0]], self._link_rate)
+        link_rate = self._link_rate or math.inf  # Until it is measured.
+        packs = self._packing.pays(layout.namespace, shards[0][absent[0]], link_rate)
         began = time.monotonic()
         backend.put([names[place] for place in absent], objects.most_bytes(layout), fill, ttl)
         if sum(sizes) >= LEAST_TIMED_BYTES:  # Another write may have shared the link.

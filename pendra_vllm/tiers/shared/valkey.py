@@ -96,8 +96,9 @@ class Valkey:
 
     def erase(self, parts: Sequence[str | None]) -> int:
         pattern, count = ":".join([*(part or "*" for part in parts), "*"]), 0
-        with _as_os_errors():
-            names = self._client.scan_iter(pattern, SCAN_NAMES)
+        # A new client, since a cluster's forgets each node that has failed, and scans without it.
+        with _as_os_errors(), contextlib.closing(self._connect()) as client:
+            names = client.scan_iter(pattern, SCAN_NAMES)
             while some := list(itertools.islice(names, SCAN_NAMES)):
                 self.remove(some)
                 count += len(some)
