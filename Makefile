@@ -4,7 +4,7 @@ RIG := tests/support/cpu-rig
 LMCACHE := build/lmcache
 UV_VERSION := 0.14.0
 
-.PHONY: setup models demo test test-all lint bench bench-host bench-gpu bench-parts clean
+.PHONY: setup models demo test test-all lint bench bench-shared bench-host bench-gpu bench-parts clean
 
 setup: $(VENV)/.ready
 
@@ -51,6 +51,9 @@ $(LMCACHE)/.ready: benchmarks/lmcache/overrides.txt | setup
 
 bench: models $(LMCACHE)/.ready
 	$(BIN)/python -m benchmarks.serving
+
+bench-shared: models $(LMCACHE)/.ready
+	$(BIN)/python -m benchmarks.shared
 
 bench-host: setup
 	$(BIN)/python -m benchmarks.host

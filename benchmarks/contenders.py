@@ -155,6 +155,7 @@ class OwnDisk(OwnRam):
 class LmCache(Contender):
     name = "LMCache"
     has_ram = has_disk = True
+    store: dict[str, object] | None = None  # In place of the disk.
     _process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -168,7 +169,7 @@ class LmCache(Contender):
             f"server --host 127.0.0.1 --port {port} --http-host 127.0.0.1 --http-port {http_port} "
             f"--disable-observability --l1-size-gb {size} --l1-init-size-gb {math.ceil(size)} "
             "--eviction-policy LRU"
-        ).split() + ["--l2-adapter", json.dumps(disk)] * self.has_disk
+        ).split() + ["--l2-adapter", json.dumps(self.store or disk)] * self.has_disk
         with (self.host.folder / "lmcache.log").open("ab") as log:
             command = [LMCACHE_BIN / "lmcache", *words]
             self._process = subprocess.Popen(

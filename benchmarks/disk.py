@@ -94,9 +94,12 @@ class Worker:
     def status(self) -> p.Status:
         return self._connection.call(p.GetStatus(), p.Status)
 
-    def store(self, prompt: Prompt, keys: list[bytes]) -> None:
-        """As many of its blocks as there are keys. Returns once they are on the disk."""
-        tag, before = int.from_bytes(keys[0][:4]), self.status().disk_written_bytes
+    def look_up(self, prompt: Prompt) -> p.Found:
+        return self._connection.call(p.Lookup(prompt.keys, Reach.ANY, shared_from=0), p.Found)
+
+    def store(self, prompt: Prompt, keys: list[bytes], count: str = "disk_written_bytes") -> None:
+        """As many of its blocks as there are keys. Returns once they are written."""
+        tag, before = int.from_bytes(keys[0][:4]), getattr(self.status(), count)
         batches, offer = Batches(1), Offer(p.Span(keys, Reach.ANY, tag, 0, b""), lambda: None)
         batches.slot_bytes = BLOCK_BYTES
         batches.add(offer, [0] * len(keys), prompt.blocks[: len(keys)])
@@ -106,10 +109,10 @@ class Worker:
         measure.wait_until(lambda: not self.status().pending_writes, "the writes")
         status = self.status()
         skipped = f"the keeper skipped blocks: {status.skipped_stores}"
-        require(status.disk_written_bytes - before >= len(keys) * BLOCK_BYTES, skipped)
+        require(getattr(status, count) - before >= len(keys) * BLOCK_BYTES, skipped)
 
-    def load(self, prompt: Prompt) -> None:
-        order = LoadOrder(b"".join(prompt.keys), b"\2" * len(prompt.keys), Reach.ANY)
+    def load(self, prompt: Prompt, tier: p.Tier = p.Tier.DISK) -> None:
+        order = LoadOrder(b"".join(prompt.keys), bytes([tier]) * len(prompt.keys), Reach.ANY)
         self._loads.start(
             0, self._connection, order, GPULoadStoreSpec(prompt.blocks, [len(prompt.keys)], [0])
         )

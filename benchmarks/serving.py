@@ -23,11 +23,11 @@ POOL_TOKENS, CHAT_POOL_TOKENS = 9216, 12288
 STEADY_MALLOC = ("mmap_max=0", f"trim_threshold={2**34}", "hugetlb=1")
 
 
-def _pool(tokens: int) -> list[str]:
+def pool_flags(tokens: int) -> list[str]:
     return ["--kv-cache-memory-bytes", str(tokens * TOKEN_BYTES)]
 
 
-def _start(contenders: Sequence[Contender]) -> None:
+def start_all(contenders: Sequence[Contender]) -> None:
     print("Starting:", ", ".join(contender.name for contender in contenders), flush=True)
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda contender: contender.start(), reversed(contenders)))
@@ -65,12 +65,12 @@ class Run:
             ]
             for contender in contenders:
                 stack.callback(contender.stop)
-            _start(contenders)
+            start_all(contenders)
             yield contenders
 
     def chat(self) -> None:
         """At equal RAM, so with no disk tier."""
-        flags = ["--max-model-len", "2048", *_pool(CHAT_POOL_TOKENS)]
+        flags = ["--max-model-len", "2048", *pool_flags(CHAT_POOL_TOKENS)]
         for ratio in (1, 1.5):
             ram_gib = ratio * CHAT_POOL_TOKENS * TOKEN_BYTES / 2**30
             with self._serving("pendra none ram lmcache", flags, ram_gib, False) as contenders:
@@ -79,7 +79,7 @@ class Run:
 
     def hits(self) -> None:
         rounds, long_rounds = self.options.rounds, self.options.long_rounds
-        flags = ["--max-model-len", "8192", *_pool(POOL_TOKENS)]
+        flags = ["--max-model-len", "8192", *pool_flags(POOL_TOKENS)]
         parts = [FirstTokens(self.samples, SHORT, rounds)]
         parts += [FirstTokens(self.samples, LONG, long_rounds)] * bool(long_rounds)
         with self._serving("pendra none ram-sync fs lmcache", flags, 2) as contenders:
@@ -98,7 +98,7 @@ class Run:
             contender.stop()
         for contender in restarted:
             measure.drop_page_cache(contender.saved)
-        _start(restarted)
+        start_all(restarted)
         for contender in restarted:
             workloads.fill(contender, POOL_TOKENS)  # A CPU's pool gets pages at first use.
         for part in parts:
@@ -110,7 +110,7 @@ class Run:
                 part.read_on_demand(ours, [other for other in restarted if other is not ours])
 
     def backlog(self) -> None:
-        flags = ["--max-num-seqs", "2", *_pool(POOL_TOKENS)]
+        flags = ["--max-num-seqs", "2", *pool_flags(POOL_TOKENS)]
         with self._serving("pendra fs", flags, 1) as contenders:
             self.samples |= workloads.behind_a_backlog(contenders, SHORT, 3 * self.options.rounds)
 

@@ -120,9 +120,11 @@ class FirstTokens:
         for tokens in self.prompts:
             stream(contender, tokens)
 
-    def after_a_restart(self, restarted: Sequence[Contender]) -> None:
+    def after_a_restart(
+        self, restarted: Sequence[Contender], kind: str = "after a restart"
+    ) -> None:
         for number, contender in turns(restarted, len(self.prompts), pause=DISK_PAUSE):
-            self._time("after a restart", contender, self.prompts[number])
+            self._time(kind, contender, self.prompts[number])
 
     def read_on_demand(self, ours: Contender, peers: Sequence[Contender]) -> None:
         """Ours read those ahead. The peers' hits after a restart were such reads already."""

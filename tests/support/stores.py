@@ -28,6 +28,9 @@ class Store:
         with self.network:
             self.links = [Link(near, own) for own, near in self.ports.items()]
         self.port = next(iter(self.ports))
+        self.url, self.direct_url = (
+            f"{self.origin}:{x}" for x in (self.ports[self.port], self.port)
+        )
         self.start()
 
     def __enter__(self):
@@ -92,7 +95,7 @@ class Store:
 
 class Valkey(Store):
     PASSWORD = "s3cret-word"
-    nodes = 1
+    origin, nodes = f"valkey://:{PASSWORD}@127.0.0.1", 1
 
     def __init__(self, folder):
         self._program = shutil.which("valkey-server") or shutil.which("redis-server")
@@ -100,7 +103,6 @@ class Valkey(Store):
             pytest.skip("needs valkey-server or redis-server")
         self._buses = [free_port() for _ in range(self.nodes)]
         super().__init__(folder, self.nodes)
-        self.url = f"valkey://:{self.PASSWORD}@127.0.0.1:{self.ports[self.port]}"
 
     def _flags(self, port):
         return []
@@ -167,7 +169,7 @@ class Cluster(Valkey):
 class Mooncake(Store):
     """A master, and a client that holds the memory. Only the way to the master is a `Link`."""
 
-    _client = None
+    origin, _client = "mooncake://127.0.0.1", None
 
     def __init__(self, folder, size="64MB"):
         if not (spec := importlib.util.find_spec("mooncake")):
@@ -178,7 +180,6 @@ class Mooncake(Store):
             pytest.skip("needs iproute2, and the right to make a network namespace")
         self._programs, self._size = Path(spec.submodule_search_locations[0]), size
         super().__init__(folder)
-        self.url = f"mooncake://127.0.0.1:{self.ports[self.port]}"
 
     def start(self):
         self._run(self.port, self._programs / "mooncake_master", f"--rpc_port={self.port}")
@@ -193,9 +194,7 @@ class Mooncake(Store):
 
     def _call(self, *message):
         with self.network:
-            self._client = self._client or open_backend(
-                Address(f"mooncake://127.0.0.1:{self.port}")
-            )
+            self._client = self._client or open_backend(Address(self.direct_url))
             self._client.ping(60)
         return self._client._call(5, *message)
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from ...rules.addresses import Address
 from ...rules.keys import SlotLayout
@@ -30,6 +31,12 @@ WRITES_AT_ONCE, PROBES_AT_ONCE = 2, 256
 OPENING_KEYS = 64  # If the store has none of these, the rest isn't asked about.
 TRANSFER_SECONDS, RATE_VALID_SECONDS, PAUSE_SECONDS = 10.0, 30.0, 2.0
 LEAST_TIMED_BYTES = MIB  # Less shows the round trip, not the link.
+
+
+class _Sent(NamedTuple):
+    names: list[str | None]
+    size: int
+    seconds: float  # On the link.
 
 
 @dataclass(eq=False)
@@ -57,7 +64,7 @@ class SharedStore:
         self._clock, self._stats = context.clock, context.stats
         self._objects, self._known = Objects(None), Known(context)
         self._erasures = Erasures(context.clock)
-        self._packing, self._link_rate = Packing(context.clock), 0.0
+        self._packing, self._link_rate = Packing(context.clock), Rate(context.clock)
         self._read_rate = Rate(context.clock, RATE_VALID_SECONDS)
         self._calls: set[_Call] = set()
         self._probes, self._ttl, self._paused_until = 0, float(DAY), -math.inf
@@ -74,7 +81,8 @@ class SharedStore:
                 self.link.close()
             self._lost()
             self.link = Link(wanted, self._context, self._lost) if wanted else None
-            self._objects, self._link_rate, self._refusal = Objects(keyring.key), 0.0, None
+            self._objects, self._link_rate = Objects(keyring.key), Rate(self._clock)
+            self._refusal = None
 
     def _lost(self) -> None:
         """It may come back empty. Nobody waits for it meanwhile."""
@@ -203,7 +211,8 @@ class SharedStore:
         if self._erasures.covers(extent.layout, extent.salt):
             return None
         self._calls.add(call := _Call(write, extent, self._clock(), is_write=True))
-        work = partial(self._put, self._objects, extent, list(write.slots().values()))
+        shards, rate = list(write.slots().values()), self._link_rate.recent() or math.inf
+        work = partial(self._put, self._objects, extent, shards, rate)
         link.run("shared-write", work, partial(self._written, call, link))
         return len(extent.keys), "error"
 
@@ -212,9 +221,10 @@ class SharedStore:
         objects: Objects,
         extent: Extent,
         shards: list[Sequence[memoryview]],
+        link_rate: float,
         backend: Backend,
-    ) -> tuple[list[str | None], int]:
-        """In a thread. Returns the objects' names, and the bytes sent."""
+    ) -> _Sent:
+        """In a thread."""
 
         def fill(at: int, out: memoryview) -> int:
             began, slots = time.monotonic(), [slots[absent[at]] for slots in shards]
@@ -225,31 +235,28 @@ class SharedStore:
         layout, ttl, sizes, encoding = extent.layout, self._ttl, list[int](), list[float]()
         found = backend.find(names := objects.names(layout, extent.salt, extent.keys), ttl)
         if not (absent := [place for place, name in enumerate(found) if name is None]):
-            return found, 0
-        link_rate = self._link_rate or math.inf  # Until it is measured.
+            return _Sent(found, 0, 0)
         packs = self._packing.pays(layout.namespace, shards[0][absent[0]], link_rate)
         began = time.monotonic()
         backend.put([names[place] for place in absent], objects.most_bytes(layout), fill, ttl)
-        if sum(sizes) >= LEAST_TIMED_BYTES:  # Another write may have shared the link.
-            rate = WRITES_AT_ONCE * sum(sizes) / (time.monotonic() - began - sum(encoding))
-            self._link_rate = max(rate, (self._link_rate + rate) / 2)
-        return backend.find(names, ttl), sum(sizes)
+        seconds = time.monotonic() - began - sum(encoding)
+        return _Sent(backend.find(names, ttl), sum(sizes), seconds)
 
-    def _written(
-        self, call: _Call, link: Link, result: tuple[list[str | None], int] | OSError
-    ) -> None:
+    def _written(self, call: _Call, link: Link, sent: _Sent | OSError) -> None:
         layout, salt, keys = call.extent.layout, call.extent.salt, call.extent.keys
-        if isinstance(result, OSError):
+        if isinstance(sent, OSError):
             self._stats.shared_errors["write"] += 1
-            if isinstance(result, Refused):
-                self._refusal = f"The shared store at {link.address} takes no writes: {result}"
+            if isinstance(sent, Refused):
+                self._refusal = f"The shared store at {link.address} takes no writes: {sent}"
                 self._paused_until = self._clock() + PAUSE_SECONDS
             self._end(call, Outcome.UNAVAILABLE)
             return
-        self._stats.shared_written_bytes += result[1]
-        self._refusal = None if result[1] else self._refusal
+        self._stats.shared_written_bytes += sent.size
+        self._refusal = None if sent.size else self._refusal
+        if sent.size >= LEAST_TIMED_BYTES:
+            self._link_rate.record(sent.size, self._clock() - sent.seconds)
         if link is self._up and not self._erasures.covers(layout, salt):
-            self._known.note(layout, salt, keys, result[0])
+            self._known.note(layout, salt, keys, sent.names)
         self._end(call, Outcome.DONE)
 
     def discard(self, namespace: str, keys: Sequence[bytes], cause: str) -> None:
