@@ -88,7 +88,7 @@ def _raw_reader(store: Store, stack: contextlib.ExitStack) -> Callable[[], objec
     names, inside = store.names(), store.network.__enter__
     threads = stack.enter_context(ThreadPoolExecutor(THREADS["shared-read"], initializer=inside))
     client = stack.enter_context(contextlib.closing(open_backend(Address(store.direct_url))))
-    threads.submit(client.ping, 3600).result()
+    threads.submit(client.connect).result()
     read = partial(client.get, most_bytes=BLOCK_BYTES + 64, take=lambda *_: None, ttl=3600)
     return lambda: list(threads.map(read, (names[at : at + 4] for at in range(0, len(names), 4))))
 

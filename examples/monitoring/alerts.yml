@@ -28,6 +28,14 @@ groups:
           summary: "The {{ $labels.tier }} tier on {{ $labels.host }} has stopped working."
           description: "`pendra-vllm status` there says why."
 
+      - alert: PendraSharedStoreDown
+        expr: max by (host) (pendra_kv_tier_up{tier="shared"}) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.host }} can't use the shared store."
+          description: "`pendra-vllm doctor` there says why."
+
       - alert: PendraDiskErrors
         expr: max by (host, kind) (increase(pendra_kv_disk_errors_total[15m])) > 5
         labels: {severity: warning}

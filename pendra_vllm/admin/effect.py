@@ -36,7 +36,7 @@ def in_effect(home: Home, *, broken_ok: bool = False) -> InEffect:
     """This shell's variables count, and so do those that the running keeper goes by."""
     status, variables = None, own_variables()
     with contextlib.suppress(OtherProtocol):  # It follows the same file.
-        status = control.fetch_status(home)
+        status = control.call(home, p.GetStatus(with_passwords=True), p.Status)
     places = dict.fromkeys(variables, "this shell")
     if status is not None:
         running = dict(status.host_variables) if status.engines or not status.self_started else {}
@@ -56,6 +56,7 @@ def in_effect(home: Home, *, broken_ok: bool = False) -> InEffect:
         if not broken_ok:
             raise
         file, problem = {}, str(error)
+    status = status and status.hide_passwords()
     return InEffect(home, resolve(variables, file), holders, status, variables, file, problem)
 
 

@@ -18,10 +18,11 @@ from .offline import InlineJobs
 
 
 @contextlib.contextmanager
-def opened(home: Home, settings: Settings) -> Iterator[SharedStore]:
+def opened(home: Home, settings: Settings, to_erase: bool = False) -> Iterator[SharedStore]:
     context = Context(time.monotonic, time.time, InlineJobs(), TierStats())
     (keyring := Keyring(context)).follow(home.key_file(settings))
-    (store := SharedStore(context, keyring)).govern(settings)
+    store = SharedStore(context, keyring, *(home.shared_record() if to_erase else ()))
+    store.govern(settings)
     try:
         store.advance()
         yield store
@@ -48,12 +49,14 @@ def finish_erasure(home: Home, request: p.Clear, result: p.Cleared) -> None:
     """Adds to `result` what a keeper hasn't done."""
     if request.model_names and not request.weights:
         result.problems.append(
-            "this host has no engine or copy of that model, so it can't name it in the shared store"
+            "this host has no engine or copy of that model, so it can't name it in the shared "
+            "store. Run this where it is served, or without --model"
         )
     elif not any(place.startswith("the shared store") for place in result.folders):
-        with opened(home, in_effect(home).settings) as store:
-            store.erase(erasure := Erasure(request.matches, "cleared", scope=scope_of(request)))
-        problems = (
-            ["the shared store doesn't answer"] if erasure.problems is None else erasure.problems
-        )
-        result.add(p.Cleared(0, 0, problems, erasure.places, shared_blocks=erasure.erased_objects))
+        erasure = Erasure(request.matches, "cleared", thorough=True, scope=scope_of(request))
+        with opened(home, in_effect(home).settings, to_erase=True) as store:
+            store.erase(erasure)
+            while erasure.problems is None:
+                store.advance()
+        problems, count = erasure.problems, erasure.erased_objects
+        result.add(p.Cleared(0, 0, problems, erasure.places, shared_blocks=count))

@@ -8,9 +8,9 @@ import os
 import re
 import secrets
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import tomlkit
@@ -210,6 +210,11 @@ class Home:
 
     def key_file(self, settings: Settings) -> Path | None:
         return self.path / settings.key_file if isinstance(settings.key_file, Path) else None
+
+    def shared_record(self) -> tuple[bytes, Callable[[str], None]]:
+        """The erasures that shared stores still owe, and how to save them."""
+        path = self.state / "shared-stores.json"
+        return path.read_bytes() if path.exists() else b"", partial(write_atomically, path)
 
     def folder_record(self, folder: Path) -> Path:
         return self.state / f"folder-{_short(bytes(folder))}"

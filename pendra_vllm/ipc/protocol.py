@@ -14,13 +14,14 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
 
+from ..rules.addresses import redacted
 from ..rules.keys import KEY_BYTES, SlotLayout
 from ..rules.privacy import Reach
 from ..rules.settings import Mode
 from ..rules.units import MIB
 from .drives import DriveStatus, KeyStatus
 
-VERSION = "6"
+VERSION = "7"
 OTHER_PROTOCOL = 3  # The exit code of a keeper that was started for another.
 MAX_FRAME_BYTES = 16 * MIB
 MAX_KEYS = 500_000
@@ -317,7 +318,7 @@ class Reload(Message):
 
 
 class GetStatus(Message):
-    pass
+    with_passwords: bool = False  # For a command that goes by the keeper's settings.
 
 
 class GetAdvice(Message):
@@ -489,6 +490,11 @@ class Status(Message):
     shared_errors: dict[str, int]
     drives: list[DriveStatus] = []
     key: KeyStatus = KeyStatus()
+
+    def hide_passwords(self) -> "Status":
+        self.host_variables = redacted(self.host_variables)
+        self.vanished_settings = redacted(self.vanished_settings)
+        return self
 
 
 class Forecast(msgspec.Struct):

@@ -9,7 +9,7 @@ from ..tiers.base import Erasure, Scope
 from .cache.cache import Cache
 from .cache.peer import Peer
 
-ENGINE_SECONDS = 10.0
+ENGINE_SECONDS, RECORD_SECONDS = 10.0, 2.0
 RELAY_SECONDS = 300.0  # A relay gives up sooner, and says which host it lacks.
 
 
@@ -24,10 +24,12 @@ def clear(cache: Cache, request: p.Clear) -> Generator[None, None, p.Cleared]:
     saved = Erasure(request.matches, "cleared", request.thorough, request.takes_all)
     cache.erase_saved(saved)
     cache.ram.erase(held := Erasure(request.matches, "cleared"))
-    shared = Erasure(request.matches, "cleared", scope=scope_of(request), problems=[])
+    shared = Erasure(request.matches, "cleared", request.thorough, scope=scope_of(request))
     if request.shared and cache.shared.address:
-        shared.problems = None
         cache.shared.erase(shared)
+        yield from cache.until(lambda: not cache.shared.is_recording, RECORD_SECONDS)
+    else:
+        shared.problems = []
     while held.problems is None or saved.problems is None:
         yield
     while request.thorough and shared.problems is None:  # An engine's reset can't wait so long.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..ipc.protocol import SettingsUpdate
 from ..rules import budgets
+from ..rules.addresses import Address
 from ..rules.budgets import BufferBudget, Capacity, RamBudget
 from ..rules.keys import SlotLayout
 from ..rules.privacy import Policy, Reach, policy_for
@@ -35,6 +36,10 @@ class Readings(NamedTuple):
     read_memory: Callable[[], Capacity]
     read_settings_file: Callable[[], Mapping[str, str] | None]
     running_engines: int = 0  # As this keeper started.
+
+
+def _place(shared: Address | str) -> str:
+    return shared.place if isinstance(shared, Address) else shared
 
 
 class Governor:
@@ -90,6 +95,13 @@ class Governor:
         most = Reach.RAM if self.key_conflict(variables) else Reach.ANY
         return policy._replace(reach=min(policy.reach, most))
 
+    def _set_policy(self, peer: Peer) -> None:
+        assert peer.hello is not None
+        peer.policy = self._policy_for(variables := peer.hello.variables)
+        is_its_own = DEFINITIONS["shared"].variable in variables
+        asked = self.settings_of(variables).shared
+        peer.stays_apart = is_its_own and _place(asked) != _place(self.settings.shared)
+
     def key_conflict(self, variables: Mapping[str, str]) -> str | None:
         """For an engine that asks for a key which isn't this keeper's."""
         name, own = DEFINITIONS["key_file"].variable, self.settings.key_file
@@ -112,7 +124,7 @@ class Governor:
         if first and self.self_started:
             self.host_variables, self._configured = dict(hello.variables), True
             self.settings = self.settings_of(hello.variables)
-        peer.policy = self._policy_for(hello.variables)
+        self._set_policy(peer)
         peer.send(0, SettingsUpdate(dict(self.file.entries), peer.policy.reach), None)
         if conflict := self.key_conflict(hello.variables):
             logger.warning("%s.", conflict)
@@ -140,8 +152,8 @@ class Governor:
         self.default_policy = self._policy_for(self._own_variables)
         changes: list[tuple[str | None, str, str]] = [(None, before, self.default_policy.mode)]
         for peer in self._cache.engines:
-            assert peer.hello is not None
-            before, peer.policy = peer.policy.mode, self._policy_for(peer.hello.variables)
+            before = peer.policy.mode
+            self._set_policy(peer)
             peer.send(0, SettingsUpdate(dict(entries), peer.policy.reach), None)
             if peer.pool is not None:
                 changes.append((peer.pool.layout.weights, before, peer.policy.mode))

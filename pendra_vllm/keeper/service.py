@@ -78,7 +78,8 @@ class Service:
                 peer.report = message
                 self._reported.record(peer.engine_id, message)
             case p.GetStatus():
-                peer.reply(id, build_status(cache, self.governor, self._reported))
+                status = build_status(cache, self.governor, self._reported)
+                peer.reply(id, status if message.with_passwords else status.hide_passwords())
             case _ if isinstance(message, p.Inquiry):
                 self._inquiries.handle(peer, id, message)
             case p.Keep() | p.Unkeep():
@@ -103,6 +104,7 @@ class Service:
                 cache.leases.ban(message.tags)  # A later `clear` wouldn't know of them.
                 peer.reply(id, p.Cleared(0, 0))
             case p.Clear():
+                message.shared &= not peer.is_engine or peer.may_share
                 self._defer(peer, id, clear(cache, message))
             case p.Erased():
                 if message.order in peer.erasures:

@@ -123,6 +123,8 @@ def build_status(cache: Cache, governor: Governor, reported: ReportedStats) -> S
     if cache.shared.address:
         far = cache.shared.status()
         tiers["shared"].limit_source, tiers["shared"].problem = far.limit_source, far.problem
+        if apart := [peer.name for peer in cache.engines if peer.is_scheduler and peer.stays_apart]:
+            tiers["shared"].limit_source += f"; not for {', '.join(apart)}, by its PENDRA_KV_SHARED"
     elif not tiers["shared"].reused_tokens:
         del tiers["shared"]
 
@@ -143,7 +145,7 @@ def build_status(cache: Cache, governor: Governor, reported: ReportedStats) -> S
         evictions=dict(stats.evictions),
         skipped_stores=dict(stats.skipped_stores),
         settings_problem=governor.file.problem,
-        host_variables=redacted(governor.host_variables),
+        host_variables=governor.host_variables,
         self_started=governor.self_started,
         memory_bytes=governor.memory.total,
         memory_free_bytes=governor.memory.free,
@@ -153,7 +155,7 @@ def build_status(cache: Cache, governor: Governor, reported: ReportedStats) -> S
         memory_spare_bytes=governor.spare,
         unreadable_files=saved.unreadable,
         other_folders=saved.elsewhere,
-        vanished_settings=redacted(governor.file.entries) if governor.file.has_vanished else {},
+        vanished_settings=dict(governor.file.entries) if governor.file.has_vanished else {},
         keeper_version=__version__,
         prompt_tokens=prompt_tokens,
         token_hit_rate=reused / prompt_tokens if prompt_tokens else None,

@@ -31,12 +31,18 @@ class Address:
     def parts(self) -> SplitResult:
         return urlsplit(self.url)
 
+    @property
+    def place(self) -> str:
+        """The same under any user or password."""
+        return self.parts.netloc.rpartition("@")[2] + self.parts.path
+
 
 def parse_address(text: str) -> Address | None:
     scheme, _, rest = text.partition("://")
     address = Address(f"{scheme.lower()}://{rest}")
     try:
         parts, port = address.parts, address.parts.port
+        (parts.hostname or "").encode("idna")  # As a socket will.
     except ValueError:
         return None
     is_mooncake, path = parts.scheme == "mooncake", parts.path.strip("/")

@@ -126,8 +126,12 @@ def _shared(text: str) -> str | Address | None:
     return "off" if _words(text) in ("off", "none") else parse_address(text)
 
 
+# Hex, or base64. With no padding, that differs from a path by its many capitals.
+_KEY = r"[0-9a-fA-F]{32,}|[\w+/]{42,}=+|(?=(?:.*?[A-Z]){8})[A-Za-z0-9+/]{43,}"
+
+
 def _key_file(text: str) -> str | Path | None:
-    is_a_key = re.fullmatch(r"[0-9a-fA-F]{32,}|[\w+/]{42,}=+", text)  # Which would then be shown.
+    is_a_key = re.fullmatch(_KEY, text)  # Which would then be shown.
     return "none" if _words(text) == "none" else None if is_a_key else _folder(text)
 
 

@@ -1,4 +1,4 @@
-"""The two-replica example, as it is shipped. Its ports are fixed, so it has a network of its own."""
+"""The two-replica example, as it is shipped. Its ports are fixed, so it gets its own network."""
 
 import contextlib
 import os

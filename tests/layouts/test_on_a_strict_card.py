@@ -205,7 +205,10 @@ SCHEDULERS_OWN = [
             "stores.spills.Spills.gather stores.spills.Spills.flush"
         ).split()
     ),
-    *(f"telemetry.stats.EngineStats.{name}" for name in ("started", "admitted", "load_ended")),
+    *(
+        f"telemetry.stats.EngineStats.{name}"
+        for name in ("by_tier", "reused", "admitted", "load_ended")
+    ),
     "telemetry.divergence.Divergences.observe",
     "connector.jobs.LoadOrder.keys",
     *(f"connector.worker.stores.Stores.{name}" for name in ("_release", "_answered")),

@@ -12,10 +12,10 @@ from .rigs import Rig
 class SharedRig(Rig):
     is_local = False
 
-    def __init__(self, server, key_file=None, ttl="1h"):
+    def __init__(self, server, key_file=None, ttl="1h", url=None):
         super().__init__(server.network.__enter__)
         self.server, self._key_file, self._keyring = server, key_file, Keyring(self.context)
-        named = {"shared": server.url, "key_file": str(key_file or "none"), "ttl": ttl}
+        named = {"shared": url or server.url, "key_file": str(key_file or "none"), "ttl": ttl}
         self._settings, self.store = resolve({}, named), SharedStore(self.context, self._keyring)
         self.failing, self.hanging = server.cut_off, server.frozen
         self.recover()

@@ -1,6 +1,7 @@
 """What only a store that others run, and can write to, must stand up to."""
 
 import re
+import signal
 import time
 
 import pytest
@@ -14,7 +15,7 @@ from pendra_vllm.tiers.shared import mooncake
 from ..support.borrower import keys_of
 from ..support.host import eventually
 from ..support.stores import STORES, Cluster, Mooncake, Valkey
-from .test_contract import LAYOUT, Blocks, held, read, write
+from .test_contract import LAYOUT, Blocks, begin_erasure, held, read, write
 
 
 @pytest.fixture(params=STORES, ids=lambda kind: kind.__name__)
@@ -120,6 +121,32 @@ def test_a_full_valkey_is_still_read_and_takes_writes_again_by_itself(running, j
         assert read(rig, keys_of("a", 4)).is_right()
     rig.ahead += 3
     assert (write(rig, "b").outcome, rig.store.status().problem) == (Outcome.DONE, None)
+
+
+def test_a_user_without_dangerous_commands_works_and_one_without_scan_only_cannot_erase(
+    running, join
+):
+    (server := running(Valkey)).clients[0].execute_command(
+        *"ACL SETUSER app on >word ~pendra* +@all -@dangerous -scan".split()
+    )
+    rig = join(server, url=f"valkey://app:word@127.0.0.1:{server.port}")
+    write(rig, "a", salt=b"acme")
+    erasure = begin_erasure(rig, b"acme")
+    assert "permission" in rig.until(lambda: erasure.problems)[0]
+    assert (write(rig, "b").outcome, held(rig, "a"), held(rig, "b")) == (Outcome.DONE, 0, 4)
+    assert not rig.stats.shared_errors
+
+
+def test_a_cluster_with_a_frozen_node_stays_down(running, join):
+    rig, node = join(server := running(Cluster)), server.processes[1]
+    node.send_signal(signal.SIGSTOP)
+    try:
+        assert (held(rig, "a", 30), rig.store.round_trip) == (0, None)
+        rig.ahead, until = rig.ahead + 10, time.monotonic() + 0.5
+        rig.until(lambda: rig.store.limit or time.monotonic() > until)
+        assert rig.store.round_trip is None
+    finally:
+        node.send_signal(signal.SIGCONT)
 
 
 def test_a_cluster_that_loses_a_node_is_a_miss(join, tmp_path):

@@ -190,12 +190,14 @@ class Mooncake(Store):
     def kill(self):
         if self._client:
             self._client.close()
+        self._client = None
         super().kill()
 
     def _call(self, *message):
-        with self.network:
-            self._client = self._client or open_backend(Address(self.direct_url))
-            self._client.ping(60)
+        if self._client is None:
+            self._client = open_backend(Address(self.direct_url))
+            with self.network:
+                self._client.connect()
         return self._client._call(5, *message)
 
     def names(self):

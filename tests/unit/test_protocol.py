@@ -52,7 +52,7 @@ def test_the_protocols_version_is_pinned_to_its_messages():
     for shape in shapes.values():
         shape.pop("description", None)
     digest = hashlib.sha256(json.dumps(shapes, sort_keys=True).encode()).hexdigest()[:16]
-    assert (p.VERSION, digest) == ("6", "6d81279cbe4d3ee0")
+    assert (p.VERSION, digest) == ("7", "b2ea05b8ed7318fd")
 
 
 def test_a_later_release_may_add_fields_at_a_messages_end():

@@ -199,3 +199,17 @@ def test_what_is_shown():
     assert [show_size(size) for size in (None, 0, 3 * 2**29)] == ["-", "0 B", "1.5 GiB"]
     assert show_size(250 * 10**9, decimal=True) == "250 GB"
     assert [show_duration(seconds) for seconds in (8, 5400, 86_400)] == ["8s", "90m", "24h"]
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        ("shared", "mooncake://127.0.0..1:50051"),
+        ("shared", "valkey://:SECRET@host:port"),
+        ("key_file", "SECRETq3Zr8/XkP0aLm+7vBnYt5WcDfGh2JsUe9OiRz4TyKxNb6MwVl1CpAd8EgH"),
+    ],
+)
+def test_a_bad_address_or_a_key_given_as_a_path_is_refused_and_not_shown(key, text):
+    with pytest.raises(SettingsError, match=key) as refusal:
+        resolve({}, {key: text})
+    assert "SECRET" not in str(refusal.value)

@@ -145,7 +145,9 @@ def test_old_traffic_fades(monkeypatch):
 )
 def test_what_it_says_to_change(reuse, computed, spare, code, words):
     forecasts = [p.Forecast(x, 1, y, y) for x, y in zip(shadows.FACTORS, reuse, strict=True)]
-    advice = p.Advice(forecasts, 10**4, 60, 10**4, computed * GIB, 0, GIB, 0, spare * GIB, 1, 0)
+    advice = p.Advice(
+        forecasts, 10**4, 60, 10**4, computed * GIB, 0, GIB, 0, spare * GIB, 1, 0, False
+    )
     said = dict(notes(advice))
     assert set(said) == {"disk_off", code}
     assert words in said[code]

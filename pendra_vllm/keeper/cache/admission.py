@@ -26,9 +26,8 @@ class Admission:
         # Every rank sends the same spans, and a block is of use only with all of its shards.
         self._decided: OrderedDict[tuple[int, Cause, bytes], bool] = OrderedDict()
 
-    def writers_for(self, pool: NamespacePool) -> list[WriteBehind]:
-        """A model across hosts isn't shared: only one of its keepers hears of a lookup."""
-        return [x for x in self._writers[: 1 if pool.spans_hosts else None] if x.store.limit]
+    def writers_for(self, peer: Peer) -> list[WriteBehind]:
+        return [x for x in self._writers[: None if peer.may_share else 1] if x.store.limit]
 
     def admit(self, peer: Peer, pool: NamespacePool, spans: list[Span]) -> list[bool]:
         if not any(span.cause for span in spans):
@@ -52,7 +51,7 @@ class Admission:
             return False
         if span.keys[0] in self._ram.kept.keys.get(pool.layout.namespace, ()):
             return True
-        if peer.reach(span.reach) is Reach.ANY and (writers := self.writers_for(pool)):
+        if peer.reach(span.reach) is Reach.ANY and (writers := self.writers_for(peer)):
             namespace, stores = pool.layout.namespace, [writer.store for writer in writers]
             lacking = {x.name for x in stores if not all(x.contains(namespace, span.keys))}
             if span.cause is not Cause.SPILL and not lacking:
@@ -78,7 +77,7 @@ class Admission:
         """The last shard of a lease has landed. `filled` leaves out what RAM had before."""
         offers, in_use = defaultdict[str, list[Offer]](list), list[CachedBlock]()
         # With no RAM to wait in, or no word of a request's end, it is now or never.
-        can_wait, writers = self._ram.limit and not pool.spans_hosts, self.writers_for(pool)
+        can_wait, writers = self._ram.limit and not pool.spans_hosts, self.writers_for(peer)
         take_all = [x.store.name for x in writers if not (can_wait and x.ration.binds)]
         table = self._history.table
         for span, blocks in spans:

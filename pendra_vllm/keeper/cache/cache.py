@@ -111,7 +111,7 @@ class Cache:
 
     def _may_share(self, peer: Peer, pool: NamespacePool, reach: Reach) -> bool:
         has_room = self.ram.capacity >= pool.block_bytes
-        return peer.reach(reach) is Reach.ANY and has_room and not pool.spans_hosts
+        return reach is Reach.ANY and peer.may_share and has_room
 
     def _answer(self, peer: Peer, id: int, pool: NamespacePool, request: Lookup) -> None:
         keys, namespace, reach = request.keys, pool.layout.namespace, peer.reach(request.reach)
@@ -170,7 +170,7 @@ class Cache:
             each.widen_reach(reach)
         self.stats.journal.note(namespace, (block.key for block in widened))
         places, is_rationed = list[int](), self.write_behind.ration.binds
-        for writer in self.admission.writers_for(pool) if reach is Reach.ANY else ():
+        for writer in self.admission.writers_for(peer) if reach is Reach.ANY else ():
             places += self._save(writer, pool, request, uses, blocks, widened)
             writer.finish(request.tag, namespace, keys)
         self.shadows.observe(peer, pool.layout, request, uses, self.admission.ttl, is_rationed)

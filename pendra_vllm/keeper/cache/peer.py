@@ -22,6 +22,7 @@ class Peer:
     shard: int | None = None
     pins: bool = False
     spans_hosts: bool = False
+    stays_apart: bool = False  # It asks for another shared store than the keeper's, or for none.
     model: str = ""
     report: Report | None = None
     erasures: dict[int, Cleared | None] = field(default_factory=dict)  # Its answers, by order.
@@ -35,6 +36,12 @@ class Peer:
     @property
     def is_scheduler(self) -> bool:
         return self.hello is not None and self.hello.role == "scheduler"
+
+    @property
+    def may_share(self) -> bool:
+        """A model across hosts may not: only one of its keepers hears of a lookup."""
+        spans_hosts = self.pool is not None and self.pool.spans_hosts
+        return self.policy.reach is Reach.ANY and not (self.stays_apart or spans_hosts)
 
     @property
     def engine_id(self) -> str:

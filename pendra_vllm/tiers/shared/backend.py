@@ -16,8 +16,10 @@ class Refused(OSError):
 class Backend(Protocol):
     """A name has parts, with colons between them."""
 
-    def ping(self, ttl: float) -> None:
-        """Also connects, and is called by one thread only."""
+    def connect(self) -> None:
+        """Afresh, to every node. This and `ping` are called by one thread only."""
+
+    def ping(self, ttl: float) -> None: ...
 
     def find(self, names: Sequence[str], ttl: float) -> list[str | None]:
         """The full name of each that is there, for `get` and `remove`."""

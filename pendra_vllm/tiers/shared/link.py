@@ -48,20 +48,19 @@ class Link:
         self._pinged_at, self._ping_due = math.inf, -math.inf  # The first while one is under way.
         self._is_expiring = self._is_closed = False
 
-    @property
-    def round_trip(self) -> float | None:
-        """None unless it answers just now. The least of a few, since a busy core only adds."""
+    def round_trip(self, asked_at: float) -> float | None:
+        """None unless it answers just now. `asked_at` is of the oldest question that is open."""
         if not self.is_up:
             return None
-        seconds = min(self._round_trips)
-        is_late = self._clock() - self._pinged_at > LATE_SECONDS + LATE_ROUND_TRIPS * seconds
-        return None if is_late else seconds
+        seconds = min(self._round_trips)  # A busy core only adds.
+        waited = self._clock() - min(self._pinged_at, asked_at)
+        return None if waited > LATE_SECONDS + LATE_ROUND_TRIPS * seconds else seconds
 
     def advance(self, ttl: float) -> None:
         def ping() -> float:
             self._backend = backend = self._backend or open_backend(self.address)
             if not self.is_up:
-                backend.ping(ttl)  # Connecting is no round trip.
+                backend.connect()
             began = self._clock()
             backend.ping(ttl)
             return self._clock() - began

@@ -104,12 +104,15 @@ class Mooncake:
         with self._channel() as (process, channel, _):
             return process.call(channel, seconds, *message)
 
+    def connect(self) -> None:
+        self.close()
+        parts = self._address.parts
+        socket.create_connection((parts.hostname, parts.port or 0), CONTROL_SECONDS).close()
+        self._process = _Process(self._address)
+        _check(self._call(START_SECONDS, "batch_is_exist", [PREFIX]))
+
     def ping(self, ttl: float) -> None:
-        seconds, parts = CONTROL_SECONDS, self._address.parts
-        if self._process is None or self._process.child.poll() is not None:
-            socket.create_connection((parts.hostname, parts.port or 0), seconds).close()
-            self._process, seconds = _Process(self._address), START_SECONDS
-        _check(self._call(seconds, "batch_is_exist", [PREFIX]))
+        _check(self._call(CONTROL_SECONDS, "batch_is_exist", [PREFIX]))
         self._next_end = ends(ttl, time.time())[1]
 
     def find(self, names: Sequence[str], ttl: float) -> list[str | None]:

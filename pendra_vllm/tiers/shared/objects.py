@@ -18,17 +18,18 @@ _NO_KEY = Key(b"")
 class Objects:
     def __init__(self, key: Key | None) -> None:
         self.key, self._namer = key, key or _NO_KEY
+        self.fleet = str(self._part(b"fleet", b""))
 
     def _part(self, purpose: bytes, value: bytes | None, size: int = 6) -> str | None:
         return None if value is None else self._namer.digest(purpose, FORMAT + value, size).hex()
 
     def parts(
         self, weights: str | None, namespace: str | None, salt: bytes | None
-    ) -> list[str | None]:
+    ) -> tuple[str | None, ...]:
         """The start of a name. It lets an erasure find one model's objects, or one tenant's."""
-        values = b"", weights and weights.encode(), namespace and namespace.encode(), salt
-        purposes = b"fleet", b"weights", b"namespace", b"salt"
-        return [PREFIX, *map(self._part, purposes, values)]  # type: ignore[arg-type]
+        model = (None if text is None else text.encode() for text in (weights, namespace))
+        purposes = b"weights", b"namespace", b"salt"
+        return PREFIX, self.fleet, *map(self._part, purposes, (*model, salt))
 
     def names(self, layout: SlotLayout, salt: bytes, keys: Sequence[bytes]) -> list[str]:
         start = ":".join(filter(None, self.parts(layout.weights, layout.namespace, salt)))

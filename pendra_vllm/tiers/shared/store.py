@@ -56,18 +56,26 @@ class _Call:
 class SharedStore:
     name, backlog_share, write_share, has_work = "shared", 0.25, 1.0, False
 
-    def __init__(self, context: Context, keyring: Keyring) -> None:
+    def __init__(
+        self,
+        context: Context,
+        keyring: Keyring,
+        record: bytes = b"",
+        save: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """`record` is what `save` was last given."""
         self.kept = Kept()
         self.address: Address | None = None
         self.link: Link | None = None
         self._context, self._keyring = context, keyring
         self._clock, self._stats = context.clock, context.stats
         self._objects, self._known = Objects(None), Known(context)
-        self._erasures = Erasures(context.clock)
+        self._erasures = Erasures(context, record, save)
         self._packing, self._link_rate = Packing(context.clock), Rate(context.clock)
         self._read_rate = Rate(context.clock, RATE_VALID_SECONDS)
         self._calls: set[_Call] = set()
-        self._probes, self._ttl, self._paused_until = 0, float(DAY), -math.inf
+        self._probes: list[float] = []  # When each that is under way began.
+        self._ttl, self._paused_until = float(DAY), -math.inf
         self._barred: str | None = None  # By the settings.
         self._refusal: str | None = None  # Of the last write.
 
@@ -83,6 +91,7 @@ class SharedStore:
             self.link = Link(wanted, self._context, self._lost) if wanted else None
             self._objects, self._link_rate = Objects(keyring.key), Rate(self._clock)
             self._refusal = None
+            self._erasures.use(wanted, self._objects)
 
     def _lost(self) -> None:
         """It may come back empty. Nobody waits for it meanwhile."""
@@ -97,7 +106,9 @@ class SharedStore:
     @property
     def round_trip(self) -> float | None:
         """None if it isn't worth asking just now."""
-        return self.link.round_trip if self.link and self._probes < PROBES_AT_ONCE else None
+        if self.link is None or len(self._probes) >= PROBES_AT_ONCE:
+            return None
+        return self.link.round_trip(self._probes[0] if self._probes else math.inf)
 
     @property
     def limit(self) -> int:
@@ -123,15 +134,16 @@ class SharedStore:
             return found + [None] * (len(keys) - len(found))
 
         def ended(names: list[str | None] | OSError) -> None:
-            self._probes -= 1
-            is_current = link is self._up and erasures == self._erasures.begun
+            self._probes.remove(began_at)
+            is_current = link is self._up and erasures == self._erasures.changes
             if not isinstance(names, OSError) and is_current:
                 self._known.note(layout, salt, keys, names)
             then()
 
-        objects, ttl, erasures = self._objects, self._ttl, self._erasures.begun
+        objects, ttl, erasures = self._objects, self._ttl, self._erasures.changes
+        began_at = self._clock()
         if (link := self._up) and keys and not self._erasures.covers(layout, salt):
-            self._probes += 1
+            self._probes.append(began_at)
             link.run("shared-find", work, ended)
         else:
             then()
@@ -210,6 +222,7 @@ class SharedStore:
             return (0, "backlog") if all(call.has_ended for call in writing) else None
         if self._erasures.covers(extent.layout, extent.salt):
             return None
+        self._erasures.note_write()
         self._calls.add(call := _Call(write, extent, self._clock(), is_write=True))
         shards, rate = list(write.slots().values()), self._link_rate.recent() or math.inf
         work = partial(self._put, self._objects, extent, shards, rate)
@@ -270,8 +283,16 @@ class SharedStore:
     def erase(self, erasure: Erasure) -> None:
         self._known.erase(erasure.matches)
         erasure.places = [f"the shared store at {self.address}"]
-        self._erasures.add(erasure)
-        self.advance()
+        if self.link is None:
+            erasure.problems = [self._barred or "the shared store's key isn't at hand"]
+        else:
+            self._erasures.add(erasure, self._ttl)
+            self.advance()
+
+    @property
+    def is_recording(self) -> bool:
+        """Until then, the next keeper wouldn't know of an erasure."""
+        return self._erasures.unsaved > 0
 
     def expire(self, ttl: float) -> tuple[Sequence[Extent], bool]:
         return (), self._known.expire(self._ttl)
@@ -283,7 +304,7 @@ class SharedStore:
             if any(call.began_at < before and not call.has_ended for call in self._calls):
                 self.link.give_up()
         writing = [call.extent for call in self._calls if call.is_write]
-        self._erasures.advance(self._up, self._objects, writing, self._down_for)
+        self._erasures.advance(self._up, writing, self._down_for)
 
     @property
     def _down_for(self) -> str | None:

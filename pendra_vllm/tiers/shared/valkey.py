@@ -25,7 +25,11 @@ SCAN_NAMES = 1000
 def _as_os_errors() -> Iterator[None]:
     try:
         yield
-    except (exceptions.OutOfMemoryError, exceptions.ReadOnlyError) as error:
+    except (
+        exceptions.OutOfMemoryError,
+        exceptions.ReadOnlyError,
+        exceptions.NoPermissionError,
+    ) as error:
         raise Refused(str(error).rpartition("caused error: ")[2]) from None
     except exceptions.TimeoutError:
         raise TimeoutError("it doesn't answer") from None
@@ -39,18 +43,21 @@ class Valkey:
         self._url, self._scratch = address.url, Scratch()
         self._client: Any = None
 
-    def ping(self, ttl: float) -> None:
+    def connect(self) -> None:
+        self.close()  # A cluster's nodes may have changed.
         with _as_os_errors():
-            try:
-                self._client = self._client or self._connect()
-                self._client.exists(PREFIX)  # Unlike PING, it fails while a cluster is down.
-            except Exception:
-                self.close()  # A cluster's nodes may have changed.
-                raise
+            self._client = client = self._new_client()
+            if isinstance(client, valkey.ValkeyCluster):
+                client.ping(target_nodes=client.PRIMARIES)
 
-    def _connect(self) -> Any:
+    def ping(self, ttl: float) -> None:
+        self._run([("EXISTS", PREFIX)])  # Unlike PING, it fails while a cluster is down.
+
+    def _new_client(self) -> Any:
         single: Any = valkey.Valkey.from_url(self._url, socket_read_size=READ_BYTES, **_OPTIONS)
-        if not single.info("cluster").get("cluster_enabled"):
+        try:
+            single.execute_command("CLUSTER", "SLOTS")  # Many users may not run INFO.
+        except exceptions.ResponseError:
             return single
         single.close()
         options = _OPTIONS | {"cluster_error_retry_attempts": 1, "require_full_coverage": True}
@@ -64,7 +71,12 @@ class Valkey:
             pipeline = client.pipeline(transaction=False)
             for command in commands:
                 pipeline.execute_command(*command)
-            replies: list[Any] = pipeline.execute(raise_on_error=False)
+            replies: list[Any]
+            if isinstance(client, valkey.ValkeyCluster):
+                # With redirections, each command for a frozen node waits out a timeout of its own.
+                replies = pipeline.send_cluster_commands(pipeline.command_stack, False, False)
+            else:
+                replies = pipeline.execute(raise_on_error=False)
             for reply in replies:
                 if isinstance(reply, Exception) and (raises or "WRONGTYPE" not in str(reply)):
                     raise reply
@@ -97,7 +109,7 @@ class Valkey:
     def erase(self, parts: Sequence[str | None]) -> int:
         pattern, count = ":".join([*(part or "*" for part in parts), "*"]), 0
         # A new client, since a cluster's forgets each node that has failed, and scans without it.
-        with _as_os_errors(), contextlib.closing(self._connect()) as client:
+        with _as_os_errors(), contextlib.closing(self._new_client()) as client:
             names = client.scan_iter(pattern, SCAN_NAMES)
             while some := list(itertools.islice(names, SCAN_NAMES)):
                 self.remove(some)
