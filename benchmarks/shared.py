@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -146,7 +147,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=measure.positive, default=3)
     add_folder_option(parser)
     options = parser.parse_args()
-    os.environ["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{x}" for x in STEADY_MALLOC)
+    if "GLIBC_TUNABLES" not in os.environ:  # For this process too, whose reads are the raw ones.
+        os.environ["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{x}" for x in STEADY_MALLOC)
+        os.execv(sys.executable, sys.orig_argv)
     options.folder.mkdir(parents=True, exist_ok=True)
     for name in options.parts:
         with tempfile.TemporaryDirectory(dir=options.folder.resolve()) as folder:

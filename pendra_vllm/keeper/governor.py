@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -269,6 +270,7 @@ class Governor:
         if idle and "memory+nvme" in modes:
             # Fresh pages are slower than the drive, so saved copies get room before their hit.
             absent = self._disk.count(pool.layout.namespace) - len(pool.blocks)
+            absent = sys.maxsize if cache.shared.limit else absent  # It may hold any amount.
             spare = max(spare, min(absent, budgets.READY_PER_SHARD // max(pool.layout.slot_bytes)))
         while pool.free_slots < spare and ram.grow(pool):
             pass

@@ -18,6 +18,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 TAG_BYTES, SEED_BYTES = 16, 16
 WORST_RATIO = 0.85  # Only 16-bit KV packs below this.
 TRIAL_SECONDS, TRIAL_BYTES = 30.0, 1 << 20
+LIBRARIES = "numpy", "zstandard", "cryptography.hazmat.primitives.ciphers.aead"
 SPARE_CORES = min(len(os.sched_getaffinity(0)) / 4, 8)
 
 
@@ -94,6 +95,13 @@ class _Planes(threading.local):
 _planes = _Planes()
 
 
+def _copy(target: memoryview, source: memoryview) -> None:
+    """Without the GIL, which a slice's assignment keeps."""
+    import numpy as np
+
+    np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
+
+
 class Codec:
     """For one file or object, whose pieces are numbered.
 
@@ -118,7 +126,7 @@ class Codec:
             self._cipher.encrypt_into(number.to_bytes(12), plain, None, out[:end])
             return end
         if not size:
-            out[: len(plain)] = plain
+            _copy(out[: len(plain)], plain)
         out[len(plain) : end] = xxh3_128_digest(plain, self._seed ^ number)
         return end
 
@@ -139,7 +147,7 @@ class Codec:
         elif xxh3_128_digest(plain, self._seed ^ number) != piece[size:]:
             raise Damaged("a block's checksum is wrong")
         elif not is_packed:
-            slot[:] = plain
+            _copy(slot, plain)
         if is_packed:
             _planes.unpack(plain, slot)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...rules.addresses import Address
+from ..codec import LIBRARIES
 from ..context import Context, Lane, T
 from .backend import Backend, Refused
 
@@ -28,6 +29,8 @@ def open_backend(address: Address) -> Backend:
     """Only now is its client imported."""
     if problem := missing_client(address):
         raise OSError(problem)
+    for library in LIBRARIES:  # Or the first hit would wait for them.
+        importlib.import_module(library)
     if address.parts.scheme == "mooncake":
         from .mooncake import Mooncake
 
