@@ -4,6 +4,7 @@ A piece is a slot's bytes, packed if that makes them fewer, and then a tag that 
 AES-GCM's with a key, and otherwise a checksum. Its libraries are imported only once needed.
 """
 
+import contextlib
 import hashlib
 import math
 import mmap
@@ -19,6 +20,7 @@ TAG_BYTES, SEED_BYTES = 16, 16
 WORST_RATIO = 0.85  # Only 16-bit KV packs below this.
 TRIAL_SECONDS, TRIAL_BYTES = 30.0, 1 << 20
 LIBRARIES = "numpy", "zstandard", "cryptography.hazmat.primitives.ciphers.aead"
+HUGE_PAGE = 2**21
 SPARE_CORES = min(len(os.sched_getaffinity(0)) / 4, 8)
 
 
@@ -42,8 +44,10 @@ class Scratch(threading.local):
 
     def take(self, size: int) -> memoryview:
         if len(self._view) < size:
-            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            memory = mmap.mmap(-1, -(-size // HUGE_PAGE) * HUGE_PAGE, mmap.MAP_PRIVATE)
             memory.madvise(mmap.MADV_DONTDUMP)
+            with contextlib.suppress(OSError):  # Direct I/O is far slower into scattered pages.
+                memory.madvise(mmap.MADV_HUGEPAGE)
             self._view = memoryview(memory)
         return self._view[:size]
 

@@ -88,7 +88,7 @@ def test_a_prompt_of_one_host_hits_on_another_with_exact_counters(fleet):
 def test_nothing_private_and_nothing_of_mode_memory_is_sent_or_asked_for(fleet):
     def commands():
         stats = fleet.store.clients[0].info("commandstats")
-        return [stats.get(f"cmdstat_{x}", {}).get("calls") for x in ("set", "getrange")]
+        return [stats.get(f"cmdstat_{x}", {}).get("calls") for x in ("set", "getex")]
 
     tokens, cold, _ = computed_on_a(fleet, "public")
     fleet.b.host.settle()

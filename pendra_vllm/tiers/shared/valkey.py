@@ -87,13 +87,11 @@ class Valkey:
         return [name if count else None for name, count in zip(names, counts, strict=True)]
 
     def get(self, found: Sequence[str], most_bytes: int, take: Take, ttl: float) -> None:
-        """By range, so that an object of any size costs no more than a right one."""
-        reads = [("GETRANGE", name, 0, most_bytes) for name in found]
-        replies = self._run(reads + [("PEXPIRE", name, _ms(ttl)) for name in found], raises=False)
-        for place, value in enumerate(replies[: len(found)]):
-            is_there = replies[len(found) + place]
+        replies = self._run([("GETEX", name, "PX", _ms(ttl)) for name in found], raises=False)
+        for place, value in enumerate(replies):
             take(
-                place, memoryview(value if isinstance(value, bytes) else b"") if is_there else None
+                place,
+                None if value is None else memoryview(value if isinstance(value, bytes) else b""),
             )
 
     def put(self, names: Sequence[str], most_bytes: int, fill: Fill, ttl: float) -> None:
