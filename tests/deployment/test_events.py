@@ -30,7 +30,7 @@ class Subscriber:
         endpoint = f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}"
         config = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint}
         self.flags = "--kv-events-config", json.dumps(config)
-        self.heard, self.tiers = [], {"GPU": {}, "CPU": {}, "STORAGE": {}}
+        self.heard, self.tiers = [], {"GPU": {}, "CPU": {}, "STORAGE": {}, "REMOTE": {}}
         self._batches, self.closing = deque(), threading.Event()
         threading.Thread(target=self._receive, args=(socket,), daemon=True).start()
 
@@ -55,7 +55,8 @@ class Subscriber:
     def _apply(self, event):
         if event["type"] == "AllBlocksCleared":
             return self.forget()
-        blocks, size = self.tiers[event["medium"]], event.get("block_size", 0)
+        place = "REMOTE" if event.get("locality") == "REMOTE" else event["medium"]
+        blocks, size = self.tiers[place], event.get("block_size", 0)
         for at, name in enumerate(event["block_hashes"]):
             if event["type"] == "BlockRemoved":
                 known = blocks.pop(name, None) is not None

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from ..conftest import scratch_host
+from ..deployment.test_events import Subscriber
 from ..support.host import eventually
 from ..support.models import model
 from ..support.server import Server, prompt
@@ -45,13 +46,16 @@ def await_store(fleet, is_up=True):
 
 
 def serve_llama(host):
-    return Server(host, model("llama"), "--served-model-name", NAME, "model")
+    flags = "--served-model-name", NAME, "model", *(router := Subscriber()).flags
+    (server := Server(host, model("llama"), *flags)).router = router
+    return server
 
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     with two_hosts(tmp_path_factory.mktemp("fleet"), Valkey, serve_llama) as fleet:
         yield fleet
+    fleet.a.router.closing.set(), fleet.b.router.closing.set()
 
 
 def computed_on_a(fleet, name, **fields):
@@ -79,6 +83,9 @@ def test_a_prompt_of_one_host_hits_on_another_with_exact_counters(fleet):
     assert sent == [sum(map(len, fleet.store.objects().values())), 0]
     shared = eventually(lambda: (x := fleet.b.host.status().tiers["shared"]).hits and x)
     assert (shared.reused_tokens, shared.hits, shared.lookups) == (1024, 1, 1)
+    for router in (fleet.a.router, fleet.b.router):
+        router.hears(ram=32, disk=32)
+        eventually(lambda own=router: own.listen() or len(own.tiers["REMOTE"]) == 32)
     longer = fleet.a.complete(more := tokens + prompt("next turn", 500))
     fleet.a.host.settle()
     assert tiers_on_b(fleet, more, longer) == {"gpu": 1024, "shared": 480}

@@ -114,6 +114,8 @@ class DiskStore:
     def write(self, write: Write, urgent: bool) -> tuple[int, str] | None:
         """The drives take turns in proportion to their caps, so that they fill and evict alike."""
         writable, folders = self._writable(), self.folders
+        if writable and all(place.writer.is_full for place, _ in writable):
+            return None  # With a backlog, this is asked after every message.
         if self.keyring.is_lacking:
             return None if self.keyring.is_pending and not urgent else (0, "error")
         if not writable:

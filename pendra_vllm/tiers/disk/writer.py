@@ -45,6 +45,11 @@ class Writer:
         return any(each.is_cancelled for each in self.writing)
 
     @property
+    def is_full(self) -> bool:
+        """Of writes that can be expected to end."""
+        return len(self.writing) == WRITES_AT_ONCE and not self.problem
+
+    @property
     def problem(self) -> str | None:
         hangs = any(each.is_overdue for each in self.writing)
         return self._error or ("A write to the drive hangs" if hangs else None)
