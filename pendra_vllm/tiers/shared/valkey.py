@@ -71,7 +71,6 @@ class Valkey:
             pipeline = client.pipeline(transaction=False)
             for command in commands:
                 pipeline.execute_command(*command)
-            replies: list[Any]
             if isinstance(client, valkey.ValkeyCluster):
                 # With redirections, each command for a frozen node waits out a timeout of its own.
                 replies = pipeline.send_cluster_commands(pipeline.command_stack, False, False)
@@ -80,7 +79,7 @@ class Valkey:
             for reply in replies:
                 if isinstance(reply, Exception) and (raises or "WRONGTYPE" not in str(reply)):
                     raise reply
-            return replies
+            return list(replies)
 
     def find(self, names: Sequence[str], ttl: float) -> list[str | None]:
         counts = self._run([("EXISTS", name) for name in names])
