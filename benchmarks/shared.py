@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,7 +18,7 @@ from pendra_vllm.rules.units import GB
 from pendra_vllm.tiers.shared.link import open_backend
 from tests.support.host import Host, eventually
 from tests.support.models import CHAT_MODEL, ROOT, model
-from tests.support.server import Server
+from tests.support.server import Server, prompt
 from tests.support.stores import Mooncake, Store, Valkey
 
 from . import measure, report, workloads
@@ -140,8 +141,30 @@ def slow_link(folder: Path, rounds: int) -> None:
         )
 
 
+def faults(folder: Path, rounds: int) -> None:
+    """What a store in trouble costs the requests that gain nothing from it."""
+
+    def first_token(tokens: list[int]) -> float:
+        return 1000 * workloads.stream(ours, tokens).arrivals[0]
+
+    rows, ours = [["store", "RAM hit, ms", "miss, ms"]], Pendra(folder, model("llama"), [])
+    with Valkey(folder) as store, contextlib.ExitStack() as stack:
+        join(ours.host, store.url, True), stack.callback(ours.stop), ours.start()
+        workloads.fill(ours, 2048), first_token(held := prompt("held"))
+        for fault in ("well", "killed", "frozen", "full", "delayed"):
+            with getattr(store, fault, contextlib.nullcontext)():
+                time.sleep(1)
+                hits, misses = [], []
+                for number in range(7 * rounds):
+                    ours.server.reset_pool(), hits.append(first_token(held))
+                    misses.append(first_token(prompt((fault, number), 130)))
+            rows.append([fault, measure.spread(hits, ".1f"), measure.spread(misses, ".1f")])
+            time.sleep(4)
+    measure.print_table(*rows)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (first_tokens, reads, slow_link)}
+    parts = {part.__name__: part for part in (first_tokens, reads, slow_link, faults)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=measure.positive, default=3)

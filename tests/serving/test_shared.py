@@ -6,11 +6,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import httpx
 import numpy as np
 import pytest
 
 from ..conftest import scratch_host
 from ..deployment.test_events import Subscriber
+from ..insight.test_console import console
 from ..support.host import eventually
 from ..support.models import model
 from ..support.server import Server, prompt
@@ -124,10 +126,12 @@ def test_neither_the_store_nor_a_file_shows_kv_a_name_or_the_password(fleet):
         await_store(fleet, is_up=False)
         commands = ("status", "status --json", "config", "config --json", "ls", "doctor --quick")
         shown = [host.run(*x.split(), check=False) for x in commands]
+        with console(host) as url:
+            page = httpx.get(url, trust_env=False).text
     await_store(fleet)
-    texts = [done.stdout + done.stderr for done in shown]
+    texts = [page, *(done.stdout + done.stderr for done in shown)]
     texts += fleet.a.log(), fleet.a.http.get("/metrics").text, host.home.log_file.read_text()
-    assert "can't be used" in texts[0] and "can't be used" in texts[5]
+    assert all("t be used" in texts[at] for at in (0, 1, 6)), "the console, status and doctor"
     assert not any(Valkey.PASSWORD in text for text in texts)
     for content in (*stored, *(path.read_bytes() for path in files)):
         assert not re.search(rb"canary|llama|s3cret", content)
