@@ -29,8 +29,12 @@ models: setup
 demo: setup
 	$(BIN)/python -m examples.demo
 
+# The tests that start no vLLM take one core, so they run beside the others.
+QUICK := tests/unit tests/simulation tests/stores tests/gpu
 test: models
-	$(BIN)/python -m pytest -m 'not slow'
+	$(BIN)/python -m pytest -q -m 'not slow' $(QUICK) > build/quick-tests.log 2>&1 & \
+	  $(BIN)/python -m pytest -m 'not slow' $(QUICK:%=--ignore=%); status=$$?; \
+	  wait $$! || status=1; cat build/quick-tests.log; exit $$status
 
 test-all: models
 	$(BIN)/uv pip install --python $(BIN)/python --group slow-tests

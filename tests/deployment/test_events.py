@@ -115,7 +115,7 @@ def test_no_event_tells_of_a_private_request(server, subscriber):
     server.complete(public, **PRIVATE)
     assert server.complete_from(public)[1] == {"gpu": 320}
     subscriber.hears(ram=10, disk=10)
-    assert [subscriber.tokens(medium) for medium in subscriber.tiers] == [Counter(public[:320])] * 3
+    assert list(map(subscriber.tokens, subscriber.tiers)) == [*[Counter(public[:320])] * 3, {}]
     server.complete(public, **PRIVATE, vllm_xargs={"kv_cache_report_mode": "full"})
     for tokens in secrets:
         server.complete(tokens, **PRIVATE)
