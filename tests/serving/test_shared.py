@@ -177,6 +177,8 @@ def test_clear_says_what_remains_and_with_shared_erases_it(fleet):
     assert tiers_on_b(fleet, tokens, cold, cache_salt="acme") == {}
     assert set(kept) <= set(fleet.store.names())
     fleet.b.host.settle(), fleet.a.host.run("clear", "--shared", "--model", NAME)
+    assert not any(name.startswith(kept[0][:20]) for name in fleet.store.names()), "of this key"
+    fleet.b.host.run("clear", "--shared")  # Which has also used another.
     assert fleet.store.names() == []
 
 

@@ -9,12 +9,12 @@ from pendra_vllm.tiers.ram import tier as ram
 from .world import simulate
 
 
-@pytest.mark.parametrize("seed", [*range(6), 27])  # In 27, a write follows a lowered cap.
+@pytest.mark.parametrize("seed", [*range(6), 17, 27])  # In 27, a write follows a lowered cap.
 def test_the_invariants_hold(seed):
     counts = simulate(seed)
     assert min(counts[name] for name in ("blocks stored", "blocks loaded", "blocks written")) > 50
     assert counts["spills"] > 50
-    assert counts["files encrypted later"] or seed not in (1, 5)
+    assert counts["files encrypted later"] or seed not in (5, 17)
     assert counts["files at rest in kvcache2"] or seed not in (2, 5)
 
 
