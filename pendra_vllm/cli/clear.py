@@ -30,9 +30,8 @@ def show(home: Home, request: p.Clear, result: p.Cleared, as_json: bool, dry: bo
             f"{blocks} in the shared store. Other hosts' own copies stay, and may be shared again."
         )
     elif store and not request.spared:
-        how = "--shared erases those too" + ", where that model is served" * bool(
-            request.model_names
-        )
+        where = ", where that model is served" if request.model_names else ""
+        how = f"--shared erases those too{where}"
         print(f"Copies remain in the shared store at {printable(store)}: {how}.")
     places = [f"the home {home.path}", *result.folders, *(f"the pool of {x}" for x in result.pools)]
     print("Looked in:", *(f"  {printable(place)}" for place in places), sep="\n")

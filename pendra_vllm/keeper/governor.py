@@ -77,6 +77,11 @@ class Governor:
         return [self._host.home / folder for folder in self.settings.cache_dir]
 
     @property
+    def _key_path(self) -> Path | None:
+        own = self.settings.key_file
+        return self._host.home / own if isinstance(own, Path) else None
+
+    @property
     def has_work(self) -> bool:
         return self._is_due or self._cache.has_work
 
@@ -107,9 +112,7 @@ class Governor:
         """For an engine that asks for a key which isn't this keeper's."""
         name, own = DEFINITIONS["key_file"].variable, self.settings.key_file
         asked = self.settings_of(variables).key_file if name in variables else None
-        if not isinstance(asked, Path) or (
-            isinstance(own, Path) and asked == self._host.home / own
-        ):
+        if not isinstance(asked, Path) or asked == self._key_path:
             return None
         return (
             f"An engine's {name} is {asked}, but the keeper's key_file is {own}, so that engine's "
@@ -201,8 +204,7 @@ class Governor:
         self._govern()
 
     def _govern(self) -> None:
-        key_file, keyring = self.settings.key_file, self._disk.keyring
-        path = self._host.home / key_file if isinstance(key_file, Path) else None
+        path, keyring = self._key_path, self._disk.keyring
         if keyring.path not in (None, path):  # These were handed over to be saved under that key.
             for writer in self._cache.writers:
                 writer.drop_backlog()
