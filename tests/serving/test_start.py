@@ -98,7 +98,8 @@ EngineArgs(model={str(model("llama"))!r}, kv_transfer_config=asked).create_model
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "plain works" in done.stdout
-    assert "supports vLLM 0.36.x, and this is vLLM 0.37.0" in done.stderr
+    assert "supports vLLM 0.34, 0.35 and 0.36, and this is vLLM 0.37.0" in done.stderr
+    assert "Upgrade pendra-vllm, or go back with `pip install 'vllm==0.36.*'`" in done.stderr
 
 
 @pytest.mark.slow

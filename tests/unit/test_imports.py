@@ -17,7 +17,7 @@ PACKAGE = Path(pendra_vllm.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 ORDER = (
     "cli console admin engine.compat engine.connector engine.frontend engine.identity "
-    "engine.telemetry engine keeper ipc transfer tiers host faults rules"
+    "engine.telemetry engine keeper ipc transfer tiers host faults versions rules"
 ).split()
 BARRED = {
     # So that the keeper and the command line start at once.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from ... import SUPPORTED_VLLM, host
+from ... import host, versions
 from ...admin.config import chosen_sizes, show_value
 from ...admin.control import fetch_status
 from ...admin.effect import InEffect, in_effect, keepers_memory
@@ -35,14 +35,14 @@ _STYLES = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 
 def _check_install(quick: bool) -> Iterator[Finding]:
-    wanted = f"pip install 'vllm=={SUPPORTED_VLLM}.*'"
     try:
         version = metadata.version("vllm")
     except metadata.PackageNotFoundError:
-        yield Finding("vLLM", "fail", "isn't installed in this environment", wanted)
-        return
-    if version.split(".")[:2] != SUPPORTED_VLLM.split("."):
-        yield Finding("vLLM", "fail", f"{version}; only {SUPPORTED_VLLM}.x is supported", wanted)
+        version = None
+    if version is None or not versions.is_supported(version):
+        found = version or "isn't installed in this environment"
+        detail = f"{found}; {versions.describe_support()}"
+        yield Finding("vLLM", "fail", detail, versions.what_to_install(version))
         return
     yield Finding("vLLM", "ok", version)
     allowed = os.environ.get("VLLM_PLUGINS")

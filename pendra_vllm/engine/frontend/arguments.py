@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import vllm
 from vllm.logger import init_logger
 
-from ... import SUPPORTED_VLLM
+from ... import versions
 from ...ipc.home import Home, own_variables
 from ...rules.settings import SettingsError
 from .siblings import asked_for, children_of, own_fields, without_us
@@ -27,14 +27,15 @@ _ALLOWED = {*_OURS, "access_mode", DENSITY, SPLITS, PORT, SAVE_SPLIT}
 
 
 def is_supported() -> bool:
-    return vllm.__version__.split(".")[:2] == SUPPORTED_VLLM.split(".")
+    return versions.is_supported(vllm.__version__)
 
 
 def check_version() -> None:
     if not is_supported():
         raise ValueError(
-            f"pendra-vllm supports vLLM {SUPPORTED_VLLM}.x, and this is vLLM {vllm.__version__}. "
-            f"Install vllm=={SUPPORTED_VLLM}.*, or leave the pendra connector out."
+            f"{versions.describe_support()}, and this is vLLM {vllm.__version__}. "
+            f"{versions.what_to_install(vllm.__version__)} "
+            "Until then, vLLM serves as usual if you leave the pendra connector out."
         )
 
 
