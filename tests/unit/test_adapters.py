@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from vllm.lora.request import LoRARequest
 
+from pendra_vllm.engine.compat.identity import traits
 from pendra_vllm.engine.identity import adapters
 
 from ..support.host import eventually
@@ -12,7 +13,7 @@ from ..support.host import eventually
 
 def test_an_adapters_hung_drive_holds_up_no_request(tmp_path, monkeypatch):
     (tmp_path / "adapter_model.safetensors").write_bytes(b"weights")
-    known = adapters.Adapters(SimpleNamespace(lora_config=None))
+    known = adapters.Adapters(SimpleNamespace(lora_config=None), traits())
     request, answers, looks = LoRARequest("tuned", 1, str(tmp_path)), threading.Event(), []
     first, real = eventually(lambda: known.for_request(request)), adapters._stamps
     monkeypatch.setattr(adapters, "_stamps", lambda f: looks.append(answers.wait()) or real(f))

@@ -25,6 +25,7 @@ from ..frontend.arguments import complete_transfer_config
 from ..identity.namespace import WorkerReport
 from ..telemetry.metrics import DEFINITIONS, KeeperMetrics
 from . import core, worker
+from .identity import traits
 from .scheduler import PendraScheduler
 from .wraps import Mismatch, require, require_overridden
 
@@ -71,10 +72,10 @@ class PendraConnector(Connector):
         self._offloading = build_offloading_config(*self._configs)
         if role == KVConnectorRole.SCHEDULER:
             core.watch_core()
-            session = EngineSession(*self._configs, self._offloading)
+            session = EngineSession(*self._configs, self._offloading, traits())
             self.connector_scheduler = self.side = PendraScheduler(session, *self._configs)
         else:
-            self.worker = WorkerSide(*self._configs, worker.loading)
+            self.worker = WorkerSide(*self._configs, worker.loading, traits())
 
     @classmethod
     def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> OffloadPromMetrics:

@@ -8,6 +8,7 @@ from ...rules.markers import MARKER, carries_marker, scan
 from ..frontend import guard
 from ..frontend.ray_actors import give_variables_to_actors
 from ..frontend.siblings import NAMES, is_ours
+from .release import since
 from .wraps import require, wrap
 
 _RUN_BATCH = "vllm.entrypoints.launchers.run_batch"
@@ -80,8 +81,9 @@ def _keep_inputs_as_they_are() -> None:
     from vllm.renderers import online_renderer
     from vllm.renderers.base import BaseRenderer
 
-    require(online_renderer, "_OFFLOAD_ONLY_CONNECTORS")
-    online_renderer._OFFLOAD_ONLY_CONNECTORS |= set(NAMES)
+    if since("0.36"):  # Until then it takes a client's token ids with or without a connector.
+        require(online_renderer, "_OFFLOAD_ONLY_CONNECTORS")
+        online_renderer._OFFLOAD_ONLY_CONNECTORS |= set(NAMES)
 
     @wrap(VllmConfig, "_resolve_mm_embedding_inputs")
     def resolve(original: Any, self: VllmConfig) -> None:

@@ -14,6 +14,7 @@ from vllm.lora.utils import get_adapter_absolute_path
 from ...rules.keys import digest_of
 from .digests import Stamp, digest_files, in_background
 from .namespace_inputs import pick
+from .traits import Traits
 
 LOOK_SECONDS = 0.1  # All that the scheduler waits for an adapter's drive.
 _OPTIONS = (
@@ -44,8 +45,8 @@ def _stamps(folder: Path) -> list[Stamp]:
 
 
 class Adapters:
-    def __init__(self, config: VllmConfig) -> None:
-        self._options = pick(config.lora_config, _OPTIONS)
+    def __init__(self, config: VllmConfig, traits: Traits) -> None:
+        self._options = pick(config.lora_config, traits.known(_OPTIONS))
         self._by_id: dict[int, Adapter] = {}
         self.invalidated: set[str] = set()  # The pool may hold mixed blocks under these digests.
 

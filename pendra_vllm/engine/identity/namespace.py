@@ -17,6 +17,7 @@ from ...ipc.protocol import Footprint
 from ...rules.keys import SlotLayout, digest_of, slot_size
 from .digests import Stamp, digest_files
 from .namespace_inputs import shard_inputs
+from .traits import Traits
 from .weights import LoadedWeights
 
 
@@ -87,10 +88,11 @@ def describe_worker(
     page_sizes: list[list[int]],
     only_own_bytes: bool,
     weights: LoadedWeights,
+    traits: Traits,
 ) -> WorkerReport:
     parallel, home = config.parallel_config, Home.from_environ()
     slot_bytes = slot_size(max(map(sum, page_sizes)))
-    inputs = shard_inputs(config, caches) | {"pages": page_sizes}
+    inputs = shard_inputs(config, caches, traits) | {"pages": page_sizes}
     keeper = keeper_name(home)
     shard = WorkerReport(parallel.rank, keeper, slot_bytes, inputs, only_own_bytes, is_unified())
     if not current_platform.is_cpu():
@@ -98,7 +100,7 @@ def describe_worker(
         gpu = torch.get_device_module().get_device_properties(index)
         shard.devices = {str(getattr(gpu, "uuid", shard.rank)): gpu.total_memory}
     try:
-        shard.files = weights.loaded_files(config)
+        shard.files = weights.loaded_files(config, traits)
         if not shard.files:
             shard.digest = weights.name_by_checksum(config, home)
         elif parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray":

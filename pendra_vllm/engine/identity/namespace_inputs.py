@@ -21,6 +21,8 @@ from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_bac
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from .traits import Traits
+
 _MODEL = (
     "dtype quantization quantization_config disable_sliding_window model_impl "
     "model_class_overrides runner_type convert_type word_embeddings_untied_by_checkpoint"
@@ -147,40 +149,41 @@ def _model_inputs(model: ModelConfig, load: LoadConfig) -> dict[str, Any]:
     )
 
 
-def engine_inputs(config: VllmConfig, caches: KVCacheConfig) -> dict[str, Any]:
+def engine_inputs(config: VllmConfig, caches: KVCacheConfig, traits: Traits) -> dict[str, Any]:
     spec, load = config.speculative_config, config.load_config
     draft, draft_load = spec and spec.draft_model_config, spec and spec.draft_load_config
-    worker = config.parallel_config.worker_cls
+    worker, kernels, known = config.parallel_config.worker_cls, config.kernel_config, traits.known
     return {
         "vllm": vllm.__version__,
         "model": _model_inputs(config.model_config, load),
-        "cache": pick(config.cache_config, _CACHE),
+        "cache": pick(config.cache_config, known(_CACHE)),
         "parallel": pick(config.parallel_config, _PARALLEL),
-        "kernels": pick(config.kernel_config, _KERNEL),
-        "speculation": pick(spec, _DRAFT),
+        "kernels": pick(kernels, _KERNEL),
+        "speculation": pick(spec, known(_DRAFT)),
         "draft": _model_inputs(draft, draft_load or load) if draft else None,
         "other": pick(config, _WHOLE),
         "layout": pick(caches, "kv_cache_layout hash_block_size"),
     } | _present(
-        rare_kernels=_changed(config.kernel_config, _RARE_KERNEL),
-        amd_kernels=_changed(config.kernel_config.amd_kernels, _RARE_AMD),
-        rare_speculation=_changed(spec, _RARE_DRAFT),
+        rare_kernels=_changed(kernels, known(_RARE_KERNEL)),
+        amd_kernels=known("amd_kernels") and _changed(kernels.amd_kernels, _RARE_AMD),
+        rare_speculation=_changed(spec, known(_RARE_DRAFT)),
         worker=not worker.startswith("vllm.") and worker,
     )
 
 
-def variable_inputs() -> dict[str, Any]:
-    values = {name: plain(getattr(envs, name)) for name in VARIABLE_DEFAULTS}
+def variable_inputs(traits: Traits) -> dict[str, Any]:
+    names = (name for name in VARIABLE_DEFAULTS if name not in traits.lacks)
+    values = {name: plain(getattr(envs, name)) for name in names}
     changed = {name: value for name, value in values.items() if value != VARIABLE_DEFAULTS[name]}
     return changed | {k: v for k, v in os.environ.items() if _KERNEL_VARIABLE.match(k)}
 
 
-def shard_inputs(config: VllmConfig, caches: KVCacheConfig) -> dict[str, Any]:
+def shard_inputs(config: VllmConfig, caches: KVCacheConfig, traits: Traits) -> dict[str, Any]:
     """What only a worker knows."""
     on_cpu, cpu = current_platform.is_cpu(), torch.backends.cpu
     return {
         "device": cpu.get_cpu_capability() if on_cpu else current_platform.get_device_name(),
         "backends": sorted(b.full_cls_name() for b in get_current_attn_backends(config)),
-        "groups": [plain(dict(group.kv_cache_specs)) for group in caches.kv_cache_groups],
-        "variables": variable_inputs(),
+        "groups": [plain(traits.layer_specs(group)) for group in caches.kv_cache_groups],
+        "variables": variable_inputs(traits),
     }

@@ -5,17 +5,17 @@ import re
 import numpy as np
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
 from vllm.multimodal.hasher import MultiModalHasher
 from vllm.v1.request import Request
 
 from ...rules.keys import digest_of
+from .traits import Traits
 
 # These scale a picture or a video to the room that the context has left.
 _FITS_MEDIA = re.compile(r"NemotronH_.*(VL|Omni)|Dots3Note")
 
 
-def unhashed_inputs(request: Request, config: VllmConfig) -> str | None:
+def unhashed_inputs(request: Request, config: VllmConfig, traits: Traits) -> str | None:
     """A digest for the salt. None for a usual request, which keeps vLLM's own hashes."""
     inputs: dict[str, object] = {}
     if (mask := request.prompt_is_token_ids) is not None:
@@ -26,12 +26,12 @@ def unhashed_inputs(request: Request, config: VllmConfig) -> str | None:
     rows = request.prompt_embeds
     if rows is not None and rows.dtype not in (config.model_config.dtype, torch.float32):
         inputs["rows"] = str(rows.dtype)  # Only their bytes are hashed.
-    if shift := get_transferred_mrope_position_delta(config, request.sampling_params):
+    if shift := traits.position_shift(config, request.sampling_params):
         inputs["shift"] = shift  # Meant for a decode engine, but any client can send it.
     return digest_of(inputs) if inputs else None
 
 
-def name_rendered_media(request: Request, config: VllmConfig, encoder: str) -> None:
+def name_rendered_media(request: Request, config: VllmConfig, traits: Traits, encoder: str) -> None:
     """Renames the media whose hash doesn't settle how they were processed.
 
     `encoder` names its weights, where they aren't just those that were loaded.
@@ -43,7 +43,7 @@ def name_rendered_media(request: Request, config: VllmConfig, encoder: str) -> N
     fitted = _FITS_MEDIA.match(config.model_config.architecture)
     for item in request.mm_features:
         # What comes ready processed bears whatever hash the client gave.
-        given = item.data if item.skip_mm_cache else None
+        given = item.data if traits.came_processed(item) else None
         if given or fitted or encoder:
             item.identifier = MultiModalHasher.hash_kwargs(
                 media.mm_hasher_algorithm,

@@ -16,6 +16,7 @@ from ...ipc.home import Home
 from ...rules.keys import digest_of
 from .checksum import Fingerprinter, checksum
 from .digests import Stamp, digest_files, in_background
+from .traits import Traits
 
 RANKS_TIMEOUT = timedelta(seconds=120)
 # Beside the weights, these decide how they are read or what they are fed.
@@ -84,9 +85,9 @@ class LoadedWeights:
             self.note_files(os.path.dirname(min(files, key=len)), files)
             self._downloads.add(source)
 
-    def loaded_files(self, config: VllmConfig) -> list[Stamp]:
+    def loaded_files(self, config: VllmConfig, traits: Traits) -> list[Stamp]:
         """Call after loading. Empty if a loader left none. Raises if they have changed."""
-        from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader_cls
+        from vllm.model_executor.model_loader import DefaultModelLoader
 
         if self._error:
             raise self._error
@@ -102,7 +103,7 @@ class LoadedWeights:
                 if any(stamp.ctime_ns / 1e9 > psutil.Process().create_time() for stamp in found):
                     raise OSError(f"{source} changed while it was loading")
                 stamps += found
-            elif get_model_loader_cls(load) is not DefaultModelLoader or not self._files:
+            elif traits.loader_class(load) is not DefaultModelLoader or not self._files:
                 return []
         for stamp in stamps:
             if not stamp.is_current():

@@ -22,6 +22,7 @@ from ...frontend.arguments import SAVE_SPLIT, SPLITS
 from ...frontend.guard import VERDICT, began_at
 from ...identity.adapters import Adapter, Adapters
 from ...identity.request_inputs import name_rendered_media, unhashed_inputs
+from ...identity.traits import Traits
 from ...telemetry.stats import RequestStats
 from .stores.hints import Hints
 from .stores.owners import Owner, new_tag
@@ -68,14 +69,14 @@ class RequestState(RequestStats):
 
 
 class Requests:
-    def __init__(self, config: VllmConfig, allowed: Callable[[], Reach]) -> None:
+    def __init__(self, config: VllmConfig, traits: Traits, allowed: Callable[[], Reach]) -> None:
         """`allowed`: by the settings, as they are just now."""
         assert config.kv_transfer_config is not None
         self.by_id: dict[str, RequestState] = {}
-        self.adapters = Adapters(config)
+        self.adapters = Adapters(config, traits)
         self.epoch: str | None = None  # Set while the weights aren't those that were loaded.
         self.unsavable = True  # Until the engine's identity is known.
-        self._config, self._allowed = config, allowed
+        self._config, self._traits, self._allowed = config, traits, allowed
         self._options = config.kv_transfer_config.kv_connector_extra_config
         self._run = secrets.token_hex(16)
 
@@ -133,8 +134,8 @@ class Requests:
         run = self._run if request.mm_features and unscoped else None
         lora = self._config.lora_config
         tower = digest if lora and lora.enable_tower_connector_lora else None
-        name_rendered_media(request, self._config, (self.epoch or "") + (tower or ""))
-        inputs = unhashed_inputs(request, self._config)
+        name_rendered_media(request, self._config, self._traits, (self.epoch or "") + (tower or ""))
+        inputs = unhashed_inputs(request, self._config, self._traits)
         if scope := [part for part in (self.epoch, digest, run, inputs) if part]:
             # Through the salt, so that vLLM's pool can't hand us older blocks to store either.
             request.cache_salt = "/".join([request.cache_salt or "", *scope])

@@ -27,6 +27,7 @@ from ....rules.units import show_size
 from ...frontend.arguments import DENSITY, PORT
 from ...identity.namespace import Identity, WorkerReport, footprint_of, identify, model_names
 from ...identity.namespace_inputs import engine_inputs
+from ...identity.traits import Traits
 from ...telemetry.divergence import Divergences
 from ...telemetry.events import Events
 from ...telemetry.incompatible import Incompatible
@@ -60,7 +61,11 @@ def _erase_here(worker: Any, requests: dict[int, p.Clear]) -> bool:
 
 class EngineSession:
     def __init__(
-        self, config: VllmConfig, caches: KVCacheConfig, offloading: OffloadingConfig
+        self,
+        config: VllmConfig,
+        caches: KVCacheConfig,
+        offloading: OffloadingConfig,
+        traits: Traits,
     ) -> None:
         self.home = Home.from_environ()
         self.identity: Identity | None = None
@@ -70,7 +75,7 @@ class EngineSession:
         self.pool: BlockPool | None = None
         self.is_pausing = False
         id, variables = offloading.engine_id, own_variables()
-        self.requests = Requests(config, lambda: self.client.reach)
+        self.requests = Requests(config, traits, lambda: self.client.reach)
         self.batches = Batches(offloading.parallel.world_size)
         self.spills = spills = Spills(self.batches, block_keys := BlockKeys(offloading))
         self.eraser = PoolEraser(
@@ -91,7 +96,7 @@ class EngineSession:
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
             self.events = Events(lambda batch: self.core.publish(batch) if self.core else None)
         self.reporting, self._saving = Contained("report"), Contained("save the pool")
-        self._config, self._caches = config, caches
+        self._config, self._caches, self._traits = config, caches, traits
         self._identified = threading.Event()
         self._closing = threading.Event()
         self._reported: tuple[Connection, bytes] | None = None
@@ -145,7 +150,7 @@ class EngineSession:
                 return
 
     def _identify(self, shards: Sequence[WorkerReport]) -> None:
-        inputs = engine_inputs(self._config, self._caches)
+        inputs = engine_inputs(self._config, self._caches, self._traits)
         replicated = self.offloading.replicated_layout
         identity = identify(self._config, inputs, shards, replicated, self.home)
         unsavable = identity.unsavable

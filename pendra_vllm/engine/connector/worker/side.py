@@ -31,6 +31,7 @@ from ....transfer.ring import Ring
 from ....transfer.selfcheck import Speeds, self_check
 from ...frontend.arguments import SPLITS
 from ...identity.namespace import RankAssignment, WorkerReport, describe_worker
+from ...identity.traits import Traits
 from ...identity.weights import LoadedWeights
 from ..jobs import LoadOrder, Step, StoreBatch
 from . import devices
@@ -111,11 +112,13 @@ class Transfers:
 class WorkerSide:
     pool: PoolPages  # Once it is registered.
 
-    def __init__(self, config: VllmConfig, caches: KVCacheConfig, weights: LoadedWeights) -> None:
+    def __init__(
+        self, config: VllmConfig, caches: KVCacheConfig, weights: LoadedWeights, traits: Traits
+    ) -> None:
         assert config.kv_transfer_config is not None
         self.transfers: Transfers | None = None
         self._problem: str | None = None
-        self._config, self._caches, self._weights = config, caches, weights
+        self._config, self._caches, self._weights, self._traits = config, caches, weights, traits
         self._engine_id, self._step = str(config.kv_transfer_config.engine_id), Step()
         # Its loads reach the pool by RDMA, which waits for no stream.
         self._has_sibling = bool(config.kv_transfer_config.get_from_extra_config(SPLITS, False))
@@ -139,7 +142,7 @@ class WorkerSide:
                 self.transfers = Transfers(self.pool, self._config, self._engine_id)
                 self.transfers.client.wait_until_connected(START_TIMEOUT_SECONDS)
         configs, pages = (self._config, self._caches), self.pool.page_sizes
-        shard = describe_worker(*configs, pages, self._only_own_bytes, self._weights)
+        shard = describe_worker(*configs, pages, self._only_own_bytes, self._weights, self._traits)
         shard.inputs["shapes"], shard.problem = self._shapes, self._problem
         return shard
 
