@@ -22,6 +22,8 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request
 
+from pendra_vllm.engine.compat.identity import traits
+from pendra_vllm.engine.compat.release import since
 from pendra_vllm.engine.identity import adapters
 from pendra_vllm.engine.identity.namespace_inputs import (
     VARIABLE_DEFAULTS,
@@ -42,13 +44,15 @@ KEYED_OTHERWISE = {  # By the weights, the resolved config, the KV groups, the h
         tokenizer tokenizer_mode tokenizer_revision trust_remote_code""",
     "MultiModalConfig": "interleave_mm_strings mm_hasher_algorithm",
     "CacheConfig": """effective_attention_block_size hash_block_size is_attention_free
-        kv_cache_layout mamba_page_size_padded prefix_match_unit skip_page_size_padded""",
+        kv_cache_layout mamba_cache_mode mamba_page_size_padded prefix_match_unit
+        skip_page_size_padded""",
     "ParallelConfig": "dcp_kv_cache_interleave_size rank world_size",
     "SchedulerConfig": "disable_hybrid_kv_cache_manager runner_type",
     "LoadConfig": "ignore_patterns load_format model_loader_extra_config",
     "LoRAConfig": adapters._OPTIONS + " default_mm_loras",
-    "SpeculativeConfig": """code_revision draft_decode_context_parallel_size draft_parallel_config
-        model revision subfolder target_model_config target_parallel_config""",
+    "SpeculativeConfig": """code_revision disable_eagle_block_drop disable_lookahead_block_hashes
+        draft_decode_context_parallel_size draft_parallel_config model revision subfolder
+        target_model_config target_parallel_config""",
     "Request": """_all_token_ids _output_token_ids all_token_ids block_hashes cache_salt
         kv_transfer_params num_prompt_tokens output_token_ids prompt_embeds prompt_is_token_ids
         prompt_token_ids""",
@@ -67,12 +71,13 @@ HARMLESS = {  # They change the speed, the place, the sampling, the reports, or 
         reasoning_config shutdown_timeout structured_outputs_config watchdog_config
         watermark_config weight_transfer_config""",
     "ModelConfig": """allow_deprecated_quantization allowed_local_media_path allowed_media_domains
-        checkpoint_prepare_on_startup enable_cumem_allocator enable_nccl_comm_suspend
-        enable_prompt_embeds enable_sleep_mode enable_trace_replay enforce_eager hf_token
-        io_processor_plugin is_submodel_config logits_processors logprobs_mode masked_token_ids
-        max_logprobs pooler_config renderer_num_workers return_sampling_mask seed served_model_name
-        skip_tokenizer_init sleep_mode_backend sleep_mode_offload_cudagraph
-        sleep_preserve_parameter_names spec_target_max_model_len use_fp64_gumbel""",
+        checkpoint_prepare_on_startup disable_cascade_attn enable_cumem_allocator
+        enable_nccl_comm_suspend enable_prompt_embeds enable_sleep_mode enable_trace_replay
+        enforce_eager hf_token io_processor_plugin is_submodel_config logits_processors
+        logprobs_mode masked_token_ids max_logprobs pooler_config renderer_num_workers
+        return_sampling_mask seed served_model_name skip_tokenizer_init sleep_mode_backend
+        sleep_mode_offload_cudagraph sleep_preserve_parameter_names spec_target_max_model_len
+        use_fp64_gumbel""",
     "MultiModalConfig": """allow_missing_mm_embeddings enable_mm_embeds limit_per_prompt
         mm_encoder_fp8_scale_save_every_wrap mm_encoder_fp8_scale_save_margin
         mm_encoder_fp8_scale_save_path mm_encoder_only mm_encoder_tp_mode mm_ipc_gpu_memory_gb
@@ -82,7 +87,8 @@ HARMLESS = {  # They change the speed, the place, the sampling, the reports, or 
         enable_extensible_kv_cache enable_mamba_shared_prefix_checkpoint enable_prefix_caching
         gpu_memory_utilization kv_cache_max_concurrency kv_cache_memory_bytes kv_cache_size_tokens
         kv_offloading_backend kv_offloading_size num_cpu_blocks num_gpu_blocks
-        num_gpu_blocks_override prefix_cache_retention_interval user_specified_block_size""",
+        num_gpu_blocks_override prefix_cache_retention_interval simple_cpu_offload_num_blocks
+        user_specified_block_size""",
     "ParallelConfig": """_all2all_backend_auto_one_sided _allow_auto_resolve_cp_interleave_size
         _api_process_count _api_process_rank _coord_store_port _data_parallel_master_port_list
         _numa_bind_auto all2all_backend all2all_timeout_seconds assigned_physical_gpu_ids
@@ -154,11 +160,35 @@ HARMLESS = {  # They change the speed, the place, the sampling, the reports, or 
     "MultiModalFeatureSpec": """encoder_input_is_fallback is_metadata_only mm_hash
         shm_encoder_input_source skip_mm_cache""",
 }
+ADDED = {  # Of the fields listed above.
+    "0.35": """_all2all_backend_auto_one_sided _detokenize_logprobs _stop_token_ids_set
+        async_scheduling_depth b12x_moe_uncompressed_scales
+        data_parallel_coordinator_startup_timeout_seconds dbo_schedule draft_enable_eplb
+        ec_events_config enable_flashinfer_mm_encoder_autotune is_metadata_only masked_token_ids
+        max_async_kv_loads_per_step max_expert_lora_rank mm_shm_cache_buffer_name
+        mrope_position_delta num_output_placeholder_steps pp_microbatch_min_tokens
+        resolved_draft_num_redundant_experts skip_mm_cache split_k_reduction subfolder""",
+    "0.36": """all2all_timeout_seconds aux_objects deepep_v2_do_cpu_sync deepep_v2_do_expand
+        draft_temperature_scale enable_prefill_hold encoder_input_is_fallback has_failed_kv_load
+        mm_encoder_fp8_scale_save_every_wrap model_share_config prefill_hold_max_wait
+        prefill_hold_ttft_weight release_weight_page_cache shm_encoder_input_source""",
+}
+DROPPED = {
+    "0.35": """disable_cascade_attn disable_eagle_block_drop disable_lookahead_block_hashes
+        mamba_cache_mode simple_cpu_offload_num_blocks""",
+}
+TRAITS = traits()
+ABSENT = {
+    *TRAITS.lacks,
+    *(name for release, names in ADDED.items() if not since(release) for name in names.split()),
+    *(name for release, names in DROPPED.items() if since(release) for name in names.split()),
+}
 CACHES = SimpleNamespace(kv_cache_layout="LBHNC", hash_block_size=16)
 
 
 def listed(kind):
-    return [name for t in (KEYED_OTHERWISE, HARMLESS) for name in t.get(kind.__name__, "").split()]
+    names = " ".join(table.get(kind.__name__, "") for table in (KEYED_OTHERWISE, HARMLESS))
+    return [name for name in names.split() if name not in ABSENT]
 
 
 def fields_of(kind):
@@ -200,12 +230,13 @@ def config(built):
 
 
 def namespace(config):
-    return digest_of(engine_inputs(config, CACHES))
+    return digest_of(engine_inputs(config, CACHES, TRAITS))
 
 
 def test_every_config_field_is_in_the_key_or_cannot_change_the_kv(config, tmp_path):
     config.speculative_config = configs.SpeculativeConfig(method="ngram", num_speculative_tokens=2)
-    parts = [config, config.model_config.multimodal_config, config.kernel_config.amd_kernels]
+    parts = [config, config.model_config.multimodal_config]
+    parts += [config.kernel_config.amd_kernels] if since("0.36") else []
     owners = {type(part): part for part in [*parts, *vars(config).values()]}
     (other := tmp_path / "other").write_text("{}")  # Some fields name a file.
     before = namespace(config)
@@ -230,17 +261,18 @@ def test_every_request_field_is_in_the_key_or_cannot_change_the_kv():
 
 def test_a_default_config_has_no_facts_but_those_that_saved_copies_were_named_by(config):
     config.speculative_config = configs.SpeculativeConfig(method="ngram", num_speculative_tokens=2)
-    facts = engine_inputs(config, CACHES)
+    facts = engine_inputs(config, CACHES, TRAITS)
     assert " ".join(facts) == "vllm model cache parallel kernels speculation draft other layout"
     assert " ".join(facts["model"]) == "config options multimodal max_model_len"
 
 
 def test_a_variable_counts_only_away_from_its_default(monkeypatch):
     monkeypatch.setattr("os.environ", {"VLLM_USE_DEEP_GEMM": "1"})
-    assert VARIABLE_DEFAULTS.keys() <= envs.environment_variables.keys()
-    assert variable_inputs() == {}
+    missing = VARIABLE_DEFAULTS.keys() - envs.environment_variables.keys()
+    assert missing == VARIABLE_DEFAULTS.keys() & TRAITS.lacks
+    assert variable_inputs(TRAITS) == {}
     monkeypatch.setenv("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "uniform_random")
-    assert variable_inputs() == {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}
+    assert variable_inputs(TRAITS) == {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}
 
 
 def test_llama4s_attention_tuning_is_in_the_namespace(config):
@@ -284,28 +316,30 @@ def test_prompts_that_vllm_hashes_alike_are_told_apart(config):
     tokens, rows = [7, 0, 0, 7], torch.ones(4, 8, dtype=torch.bfloat16)
     masks = ([1, 1, 1, 1], [1, 0, 1, 1], [1, 1, 0, 1], [1, 0, 0, 1])
     usual = request_of(tokens, prompt_embeds=rows)
+    shift = {"kv_transfer_params": {"mrope_position_delta": 3}}  # vLLM reads it from 0.35 on.
     others = [
         request_of(tokens, prompt_embeds=rows.view(torch.float16)),
-        request_of(tokens, {"kv_transfer_params": {"mrope_position_delta": 3}}, prompt_embeds=rows),
+        *[request_of(tokens, shift, prompt_embeds=rows)] * since("0.35"),
         *(request_of(tokens, prompt_embeds=rows, prompt_is_token_ids=mask) for mask in masks),
     ]
     assert all(other.block_hashes == usual.block_hashes for other in others)
-    assert unhashed_inputs(usual, config) is unhashed_inputs(request_of(tokens), config) is None
-    assert len({unhashed_inputs(other, config) for other in others} - {None}) == len(others)
+    assert {unhashed_inputs(x, config, TRAITS) for x in (usual, request_of(tokens))} == {None}
+    assert len({unhashed_inputs(x, config, TRAITS) for x in others} - {None}) == len(others)
 
 
 def picture_hashes(config, value=0.0, length=6, is_embed=None, ready=True, encoder=""):
     pixels = media.MultiModalFieldElem(torch.full((2, 2), value), media.MultiModalBatchedField())
+    given = {"mm_hash": "given/avatar" if ready else "avatar"}
     item = media.MultiModalFeatureSpec(
         media.MultiModalKwargsItem({"pixel_values": pixels}),
         "image",
         "avatar",
         media.PlaceholderRange(4, length, is_embed),
-        skip_mm_cache=ready,
+        **({"skip_mm_cache": ready} if since("0.35") else given),
     )
     request = request_of([1] * 12, mm_features=[item])
     text, vllms = request.block_hashes[:2]
-    name_rendered_media(request, config, encoder)
+    name_rendered_media(request, config, TRAITS, encoder)
     assert request.block_hashes[0] == text
     return request.block_hashes[1], vllms
 

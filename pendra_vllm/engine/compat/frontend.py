@@ -8,6 +8,7 @@ from ...rules.markers import MARKER, carries_marker, scan
 from ..frontend import guard
 from ..frontend.ray_actors import give_variables_to_actors
 from ..frontend.siblings import NAMES, is_ours
+from .identity import mark_given_hashes, with_video_ids
 from .release import since
 from .wraps import require, wrap
 
@@ -95,15 +96,16 @@ def _keep_inputs_as_they_are() -> None:
             self.kv_transfer_config = transfer
 
     @wrap(BaseRenderer, "_process_mm_uuids")
-    def scope(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    def scope(original: Any, self: Any, mm_data: Any, mm_data_items: Any, *rest: Any) -> Any:
         """A `uuid` stands in for its content, and may name other content after a restart."""
-        run, given = self.config.instance_id, original(self, *args, **kwargs)
+        run, given = self.config.instance_id, original(self, mm_data, mm_data_items, *rest)
         if self.config.ec_transfer_config:  # Other engines must see the same ids.
             return given
-        return {
+        scoped = {
             modality: ids and [None if id is None else f"{run}/{id}" for id in ids]
             for modality, ids in given.items()
         }
+        return with_video_ids(scoped, mm_data_items, self.config)
 
 
 def install_front_end_wraps() -> None:
@@ -118,3 +120,4 @@ def install_front_end_wraps() -> None:
     _guard_offline_calls()
     _guard_batch_lines()
     _keep_inputs_as_they_are()
+    mark_given_hashes()

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm.config import LoadConfig, VllmConfig
+from vllm.multimodal.hasher import MultiModalHasher
 from vllm.multimodal.inputs import MultiModalFeatureSpec
+from vllm.multimodal.parse import MultiModalDataItems, VideoProcessorItems
 from vllm.sampling_params import SamplingParams
 
+from ..frontend.siblings import asked_for
 from ..identity.traits import Traits
 from .release import since
-from .wraps import require
+from .wraps import require, wrap
 
 ADDED_IN = {
     "0.35": "enable_embedding_modules flashinfer_sparse_mla_kernel prefill_context_kv_only "
@@ -62,3 +65,53 @@ def traits() -> Traits:
     later = (names for release, names in ADDED_IN.items() if not since(release))
     lacks = frozenset(" ".join(later).split())
     return Traits(lacks, _layer_specs, _loader_class, _position_shift, _came_processed)
+
+
+def mark_given_hashes() -> None:
+    """Before 0.35, media that come ready processed can't be told from those that vLLM hashed.
+
+    They also replace what its media cache holds under their hash, for every other client.
+    """
+    if since("0.35"):
+        return
+    from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
+
+    @wrap(ServingTokens, "serve_tokens")
+    def mark(original: Any, self: Any, request: Any, *rest: Any, **options: Any) -> Any:
+        # Engines that share an encoder's output must see the same names.
+        if request.features and not self.engine_client.vllm_config.ec_transfer_config:
+            for hashes in request.features.mm_hashes.values():
+                hashes[:] = [_GIVEN + each for each in hashes]
+        return original(self, request, *rest, **options)
+
+
+def with_video_ids(ids: dict[str, Any], media: MultiModalDataItems, config: Any) -> dict[str, Any]:
+    """Before 0.36, a video's hash is of its file, and not of all that decides its frames."""
+    if since("0.36") or not isinstance(videos := media.get("video"), VideoProcessorItems):
+        return ids
+    algorithm = config.model_config.multimodal_config.mm_hasher_algorithm
+    named = list(ids.get("video") or [None] * len(videos))
+    for at in (at for at, id in enumerate(named) if id is None):
+        about = videos.metadata[at] if isinstance(videos.metadata, list) else videos.metadata
+        named[at] = MultiModalHasher.hash_kwargs(algorithm, frames=videos.get(at), about=about)
+    return ids | {"video": named}
+
+
+def refuse_non_causal_layers(worker: type) -> None:
+    """Before 0.35, vLLM turns its prefix cache off for these only once the model has loaded.
+
+    By then we can't stay out of the way, and it would still take our hits.
+    """
+    if since("0.35"):
+        return
+
+    @wrap(worker, "get_kv_cache_spec")
+    def check(original: Any, self: Any) -> Any:
+        specs = original(self)
+        found = [name for name, spec in specs.items() if getattr(spec, "non_causal", False)]
+        if found and asked_for(self.vllm_config.kv_transfer_config):
+            raise ValueError(
+                f"{found[0]} has non-causal attention, so no prefix's KV can be reused. "
+                "Leave the pendra connector out."
+            )
+        return specs

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..frontend import arguments
 from ..frontend.siblings import CARRIERS, MULTI, NAMES, asked_for
+from .release import since
 from .wraps import Mismatch, wrap
 
 _HELP = "Keep KV cache in host RAM and on NVMe. `pendra-vllm config` lists its settings."
@@ -95,6 +96,21 @@ def _prepare_configs() -> None:
         return config
 
 
+def _refuse_snapshots() -> None:
+    """From 0.36 on, vLLM refuses them with any connector. It is loaded by now if it is running."""
+    if since("0.36") or (module := sys.modules.get("vllm.entrypoints.cli.snapshot")) is None:
+        return
+
+    @wrap(module, "validate_create_args")
+    def refuse(original: Any, args: argparse.Namespace) -> None:
+        if asked_for(args.kv_transfer_config) or vars(args).get("kv_connector"):
+            raise ValueError(
+                "snapshot create can't take the pendra connector: the snapshot could hold "
+                "the RAM tier, with its private copies. Leave the connector out."
+            )
+        original(args)
+
+
 def _register_connector() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.v1.kv_offload.factory import OffloadingSpecFactory
@@ -123,5 +139,6 @@ def register() -> None:
         _prepare_configs()
         if arguments.is_supported():  # Otherwise the wraps above refuse, if it is ever asked for.
             _register_connector()
+            _refuse_snapshots()
     except (ImportError, Mismatch) as error:  # vLLM must still start for those who don't ask.
         logging.getLogger("vllm.pendra").warning("The pendra connector is unavailable: %s", error)

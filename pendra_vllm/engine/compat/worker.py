@@ -11,6 +11,7 @@ from ..connector.jobs import Step
 from ..connector.worker.room import make_room
 from ..identity.weights import LoadedWeights
 from .core import children_of
+from .identity import refuse_non_causal_layers
 from .wraps import require, wrap
 
 loading = LoadedWeights()  # The latest worker's. vLLM's loaders don't say whom they load for.
@@ -26,6 +27,7 @@ def watch_start(worker: Any) -> None:
     with contextlib.suppress(OSError):
         starting.enter_context(Home.from_environ().starting())
     require(loaders.ShardedStateLoader, "_render_default_pattern")
+    refuse_non_causal_layers(type(worker))
 
     @wrap(loaders.DefaultModelLoader, "_prepare_weights")
     def record(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -70,6 +70,8 @@ def _nothing_to_offload(model: "ModelConfig") -> str | None:
         return "an encoder keeps no KV cache"
     if "ForSlotDecision" in model.architecture:
         return "vLLM allows no KV connector on this architecture"
+    if model.architecture == "HrmTextForCausalLM":
+        return "this model attends to its whole prompt, so no prefix's KV can be reused"
     return None
 
 
