@@ -27,7 +27,7 @@ function name(request) {
     const body = JSON.parse(request.requestText);
     return JSON.stringify([body.model, body.cache_salt, body.prompt_cache_key || opening(body)]);
   } catch (error) {
-    return request.variables.request_id; // No conversation, so any worker will do.
+    return request.variables.request_id; // No conversation, so any host will do.
   }
 }
 

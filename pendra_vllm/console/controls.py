@@ -81,7 +81,7 @@ def _notices(key: str, effect: InEffect) -> list[str]:
     notices = [f"{e.model} runs with {_MODES[e.mode]}" for e in engines if e.mode != settings.mode]
     if settings.ownership == "pendra":
         notices.append(
-            "Pendra operates this worker: only Memory + NVMe lets prompts reach its disk"
+            "Pendra operates this host: only Memory + NVMe lets prompts reach its disk"
         )
     if settings.private == "all":
         notices.append("Every request is private, so nothing reaches the disk")
