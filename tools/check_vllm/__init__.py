@@ -1,0 +1,1 @@
+"""Lists what has moved in a vLLM, of all that we rely on. It reads source, and runs none."""
