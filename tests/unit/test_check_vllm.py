@@ -40,6 +40,7 @@ class Manager(Root):
         "Looks it up."
         return 1
     def unused(self): ...
+class Context: ...
 def helper(size: int): ...
 """,
     "pool.py": """
@@ -92,7 +93,7 @@ OURS = {
     "engine/manager.py": """
 from vllm import __version__, base
 class Middle(base.Manager):
-    def call(self):
+    def call(self, context: "base.Context"):
         return self.inherited(base.Trigger.ON_COMPUTE), base.Result(1, True)
 """,
     "engine/compat.py": """
@@ -120,6 +121,7 @@ HOOK = "def unused(self): ..."
 MUTATIONS = [
     ("def helper", "def other", "Missing", "vllm.base.helper: is gone"),
     ("class Trigger", "class Other", "Missing", "vllm.base.Trigger: is gone"),
+    ("class Context", "class Other", "Missing", "vllm.base.Context: is gone"),
     ("ON_COMPUTE", "ON_OTHER", "Missing", "Trigger.ON_COMPUTE: is gone"),
     ("def lookup", "def other", "Missing", "Manager.lookup: is gone"),
     ("def inherited", "def other", "Missing", "Root.inherited: is gone"),

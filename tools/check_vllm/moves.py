@@ -32,7 +32,8 @@ def _short(obj: griffe.Object) -> str:
 def _move(name: str, change: str, *needs: Need, diff: str = "") -> Move:
     uses = {use for need in needs for use in need.uses}
     guesses = {use for need in needs for use in need.guesses}
-    return Move(name, change, uses or guesses, bool(guesses) and not uses, diff)
+    shown = uses | {use for use in guesses if use.how != "read" or not uses}
+    return Move(name, change, shown, bool(guesses) and not uses, diff)
 
 
 def _difference(old: Collection[str], new: Collection[str]) -> str:

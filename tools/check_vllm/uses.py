@@ -20,6 +20,7 @@ _LOOKUPS: dict[str, How] = {
 }
 _SCRIPT = re.compile(r"^from (vllm[\w.]*) import (\w+)$", re.MULTILINE)  # For a child process.
 _PATH = re.compile(r"vllm(\.\w+)+")
+_QUOTED_TYPE = re.compile(r"([a-z_]\w*\.)*[A-Z][a-z]\w*", re.ASCII)
 _FIELDS = re.compile(r"(?=.*_)[\w ]+")  # A row of names. The underscore tells it from prose.
 
 
@@ -67,6 +68,9 @@ class _Scanner(ast.NodeVisitor):
                 return f"{owner}.{name}"
             case ast.NamedExpr(value=value):
                 return self._path(value)
+            case ast.Constant(str(text)) if _QUOTED_TYPE.fullmatch(text):
+                first, dot, rest = text.partition(".")
+                return self._paths[first] + dot + rest if self._paths.get(first) else ""
         return ""
 
     def _words_in(self, expression: ast.expr) -> list[str]:
@@ -161,6 +165,8 @@ class _Scanner(ast.NodeVisitor):
             return
         if _PATH.fullmatch(text):
             self._note_path(text, "import", node)
+        elif "." in text:
+            self._note_path(self._path(node), "read", node)
         for module, name in _SCRIPT.findall(text):
             self._note(module, name, "import", node)
         for word in text.split() if _FIELDS.fullmatch(text) else ():
