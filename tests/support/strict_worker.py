@@ -31,14 +31,14 @@ def strict_cards(prepare=lambda card: None):
 
     cards, real = [], dict(vars(WorkerSide))
 
-    def start(worker):
+    def start(worker, find_runtime):
         if not hasattr(worker, "card"):
             cards.append(card := StrictCard())
             card.hold_pool(worker.pool.groups[0][0].untyped_storage())
             prepare(card)
             worker.card = card
         with patch.object(devices, "open_device", lambda *_: worker.card):
-            return real["start"](worker)
+            return real["start"](worker, find_runtime)
 
     def begin_step(worker, step):
         real["begin_step"](worker, step)

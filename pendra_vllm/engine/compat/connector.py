@@ -8,7 +8,10 @@ import torch
 from prometheus_client import REGISTRY
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import (
+    build_offloading_config,
+    get_offloading_group_ids,
+)
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import OffloadPromMetrics
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import OffloadingConnectorWorker
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
@@ -26,7 +29,10 @@ from ..identity.namespace import WorkerReport
 from ..telemetry.metrics import DEFINITIONS, KeeperMetrics
 from . import core, worker
 from .identity import traits
-from .scheduler import PendraScheduler
+from .older.scheduler import Scheduler034, Scheduler035
+from .older.worker import check_pool_034
+from .release import since
+from .scheduler import Scheduler
 from .wraps import Mismatch, require, require_overridden
 
 _PARENTS_FIELDS = {"_canonical_layout", "connector_scheduler", "connector_worker"}
@@ -58,6 +64,8 @@ class _Metrics(OffloadPromMetrics):
 
 
 class PendraConnector(Connector):
+    side: Scheduler
+
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
@@ -72,8 +80,9 @@ class PendraConnector(Connector):
         self._offloading = build_offloading_config(*self._configs)
         if role == KVConnectorRole.SCHEDULER:
             core.watch_core()
-            session = EngineSession(*self._configs, self._offloading, traits())
-            self.connector_scheduler = self.side = PendraScheduler(session, *self._configs)
+            kind = Scheduler if since("0.36") else Scheduler035 if since("0.35") else Scheduler034
+            session = EngineSession(*self._configs, self._offloading, traits(), kind.manager_class)
+            self.connector_scheduler = self.side = kind(session, *self._configs)
         else:
             self.worker = WorkerSide(*self._configs, worker.loading, traits())
 
@@ -82,20 +91,26 @@ class PendraConnector(Connector):
         return _Metrics(*args, **kwargs)
 
     def get_handshake_metadata(self) -> WorkerReport:
-        report = super().get_handshake_metadata()  # By now, its keeper knows of it.
+        report = self.worker.start(worker.find_runtime)  # By now, its keeper knows of it.
         with contextlib.suppress(OSError):
             worker.starting.close()
         return report
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
+        self.side.bind_pool(kv_cache_manager)
         core.watch_pool(kv_cache_manager.block_pool, self.side.session)
         if events := self.side.session.events:
             core.filter_pool_events(kv_cache_manager, events)
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         require_overridden(_PoolDescriber, "_init_worker")
+        config, layer_specs = self._configs[1], traits().layer_specs
+        groups = [layer_specs(config.kv_cache_groups[x]) for x in get_offloading_group_ids(config)]
+        if not since("0.35"):
+            check_pool_034(groups, kv_caches, config.num_blocks)
         describer = _PoolDescriber(PendraSpec(self._offloading), *self._configs)
         describer.register_kv_caches(kv_caches)
-        self.worker.register(*find_pages(describer.caches, kv_caches, self._configs[1]), kv_caches)
+        pages = find_pages(describer.caches, kv_caches, groups, config.num_blocks)
+        self.worker.register(*pages, kv_caches)
         worker.fence_before_zeroing()

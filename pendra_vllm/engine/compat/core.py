@@ -159,7 +159,7 @@ def watch_core() -> None:
 def watch_pool(pool: BlockPool, session: EngineSession) -> None:
     """The pool keeps only hashes, so we note whose each block is as it is cached."""
     eraser, owners, contained = session.eraser, session.spills.owners, session.manager.contained
-    require(pool, "is_block_unmaterialized cached_block_hash_to_block")
+    require(pool, "cached_block_hash_to_block")
     require(pool.free_block_queue, "iter_blocks_after")
     require(pool.null_block, "block_hash_num_tokens")
 

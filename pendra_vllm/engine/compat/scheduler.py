@@ -1,69 +1,108 @@
-"""Our changes to the private parts of vLLM's offloading scheduler, on the scheduler's thread."""
+"""Our changes to the private parts of vLLM's offloading scheduler, on the scheduler's thread.
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+These classes fit the newest release. Those in `older/` change what differs before it.
+"""
+
+import copy
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import RequestOffloadState
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.store_triggers import on_compute
+from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.kv_offload.base import OffloadKey, ReqContext, StoreTrigger
+from vllm.v1.kv_offload import base
+from vllm.v1.kv_offload.base import OffloadKey, ReqContext
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import Request
 
 from ..connector.jobs import Step
+from ..connector.scheduler.manager import PendraManager
 from ..connector.scheduler.session import EngineSession
 from ..connector.scheduler.side import SchedulerSide
-from .wraps import require, require_overridden
+from ..connector.scheduler.stores.hints import Actions
+from .release import since
+from .wraps import require, require_overridden, wrap
 
 DECODED_TOKENS_AT_ONCE = 64  # An offer costs the scheduler and the keeper far more than a block.
-require(on_compute, "_OfferResult")
-_NOTHING_NEW = on_compute._OfferResult(done=True)
 
 
-class _OnCompute(on_compute.OnComputeStoreHandler):
-    lag = 0  # How many decoded blocks may wait for the next. A finished request's never do.
+class Manager(PendraManager):
+    def commit_hits(
+        self, keys: Collection[OffloadKey], req_context: ReqContext
+    ) -> Mapping[OffloadKey, CacheHitSource] | None:
+        """Nothing is pinned: the lookup made them the newest, and a failed load is a miss."""
+        return self.sources(keys, req_context)
 
-    def _offer(
-        self, req_status: RequestOffloadState, scheduler_output: Any, sink: Any, *, drain: bool
-    ) -> on_compute._OfferResult:
-        """Most steps of a decode have nothing to offer, and vLLM's own search is slow to see it."""
-        request = req_status.req
-        if drain or (offered := self._next_stored_chunk_idxs.get(request.request_id)) is None:
-            return super()._offer(req_status, scheduler_output, sink, drain=drain)
-        lag = self.lag if request.num_computed_tokens >= request.num_prompt_tokens else 0
-        for number, group in enumerate(self._config.kv_group_configs):
-            if len(request.block_hashes) // group.hashes_per_chunk > offered[number] + lag:
-                return super()._offer(req_status, scheduler_output, sink, drain=drain)
-        return _NOTHING_NEW
+    def prepare_store(
+        self,
+        keys: Collection[OffloadKey],
+        req_context: ReqContext,
+        *,
+        trigger: "base.StoreTrigger",
+        drain: bool = False,
+    ) -> base.PrepareStoreOutput:
+        return self.offer(keys, req_context, trigger is base.StoreTrigger.ON_HANDOFF)
+
+    def on_step_end(self, context: "base.StepEndContext") -> "base.StepResult":
+        for load in context.transfers:
+            self.load_ended(load.req_context, load.success)
+        return base.StepResult()
 
 
-class PendraScheduler(SchedulerSide):
+class Scheduler(SchedulerSide):
+    manager_class: ClassVar[type[Manager]] = Manager
+
     def __init__(self, session: EngineSession, config: VllmConfig, caches: KVCacheConfig) -> None:
         super().__init__(session, config, caches)
-        require_overridden(PendraScheduler, "_maximal_prefix_lookup _track_store_job")
-        require_overridden(_OnCompute, "_offer")
-        require(self, "_events_tracker _store_handlers _sliding_window_groups _req_status")
-        require(self, "_generate_job_id _current_batch_write_candidate_block_ids")
+        require_overridden(Scheduler, "_maximal_prefix_lookup")
+        require(self, "_sliding_window_groups _req_status")
         require(SchedulerOutput, "has_sync_kv_loads")
-        self._on_compute = _OnCompute(self.config, self._events_tracker)
-        require(self._on_compute, "_next_stored_chunk_idxs _config")
-        self._store_handlers[_OnCompute.trigger] = self._on_compute
-        # A spill can't serve a window or a state: the pool frees and rewrites those early.
-        require(self, "access_mode")
-        groups = self.config.kv_group_configs
-        can_spill = self.access_mode.can_write and not any(
-            x.host_resident for x in caches.kv_cache_groups
-        )
-        self.spilling_groups = [
-            group.group_idx
-            for group in groups
-            if can_spill
-            and group.sliding_window_size_in_chunks is None
-            and not group.requires_cow_source
-        ]
+        self._caches, self._ranks = caches, config.parallel_config.world_size
+        self._can_write = self._take_over_stores()
         # A window's blocks, and states, are freed while their request still runs.
         largest = max(group.tokens_per_chunk for group in self.config.kv_group_configs)
         self._lag = 0 if self._sliding_window_groups else (DECODED_TOKENS_AT_ONCE - 1) // largest
+
+    def _take_over_stores(self) -> bool:
+        """Returns whether it may store at all."""
+        require_overridden(Scheduler, "_track_store_job")
+        require(self, "_store_handlers _generate_job_id access_mode")
+        self._on_compute: Any = self._store_handlers[base.StoreTrigger.ON_COMPUTE]
+        require(self._on_compute, "_next_stored_chunk_idxs")
+
+        @wrap(self._on_compute, "build_store_jobs")
+        def build(original: Any, scheduler_output: Any, req_states: Any, sink: Any) -> None:
+            original(self._only_with_news(scheduler_output), req_states, sink)
+
+        return self.access_mode.can_write
+
+    def bind_pool(self, manager: KVCacheManager) -> None:
+        require(manager.block_pool, "is_block_unmaterialized")
+        self._written()  # It checks a name.
+        # A spill can't serve a window or a state: the pool frees and rewrites those early.
+        is_on_host = any(group.host_resident for group in self._caches.kv_cache_groups)
+        spilling = [
+            group.group_idx
+            for group in self.config.kv_group_configs
+            if self._can_write
+            and not is_on_host
+            and group.sliding_window_size_in_chunks is None
+            and not group.requires_cow_source
+        ]
+        self.session.bind_pool(manager.block_pool, self._block_bytes(), spilling)
+
+    def _block_bytes(self) -> int:
+        """Of one block of the pool, over all ranks."""
+        stages = self._caches.pipeline_stages
+        return sum(stage.bytes_per_block for stage in stages) * (self._ranks // len(stages))
+
+    def read_hints(self, request: Request) -> Actions:
+        from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
+
+        assert request.kv_hints is not None
+        found = parse_cpu_actions(request.kv_hints, request.session_id)
+        return Actions(found.retains, found.releases, found.invalidations, found.invalidate_request)
 
     def _maximal_prefix_lookup(
         self,
@@ -72,35 +111,64 @@ class PendraScheduler(SchedulerSide):
         req: Any,
         group_config: Any,
         start_chunk_idx: int,
-        *,
-        probe: Any,
+        **more: Any,
     ) -> int | None:
         """Its walk over a prompt's known hits is done in one go."""
         assert isinstance(keys, Sequence)
-        probe.readable_keys.update(hits := self.manager.leading_hits(keys, req_context))
-        count, start, walk = len(hits), start_chunk_idx + len(hits), super()._maximal_prefix_lookup
-        rest = walk(keys[count:], req_context, req, group_config, start, probe=probe)
-        probe.num_readable_prefix_chunks += count
+        count = len(hits := self.manager.leading_hits(keys, req_context))
+        walk, start = super()._maximal_prefix_lookup, start_chunk_idx + count
+        rest = walk(keys[count:], req_context, req, group_config, start, **more)
+        if since("0.36"):
+            more["probe"].readable_keys.update(hits)
+            more["probe"].num_readable_prefix_chunks += count
         return None if rest is None else count + rest
+
+    def _offered_chunks(self) -> Mapping[str, Sequence[int]]:
+        """By request, and then by group."""
+        offered: Mapping[str, Sequence[int]] = self._on_compute._next_stored_chunk_idxs
+        return offered
+
+    def _only_with_news(self, output: SchedulerOutput) -> SchedulerOutput:
+        """Most steps of a decode have nothing to offer, and vLLM's own search is slow to see it."""
+        # So many decoded blocks may wait for the next. A finished request's never do.
+        decode_lag = 0 if self.pool_is_crowded() else self._lag
+        groups = list(enumerate(group.hashes_per_chunk for group in self.config.kv_group_configs))
+        due, offered = {}, self._offered_chunks()
+        for id, tokens in output.num_scheduled_tokens.items():
+            if (chunks := offered.get(id)) is None:
+                due[id] = tokens
+                continue
+            request = self._req_status[id].req
+            lag = decode_lag if request.num_computed_tokens >= request.num_prompt_tokens else 0
+            for number, hashes in groups:
+                if len(request.block_hashes) // hashes > chunks[number] + lag:
+                    due[id] = tokens
+        narrowed = copy.copy(output)
+        narrowed.num_scheduled_tokens = due
+        return narrowed
 
     def _track_store_job(
         self,
         req_id: str,
         keys: Collection[OffloadKey],
         *,
-        trigger: StoreTrigger,
+        trigger: "base.StoreTrigger",
         fenced_block_ids: list[int] | None,
         deferred_fence_block_ids: list[int] | None,
     ) -> int:
         """Not tracked by vLLM, which would fence a whole job for the sake of one block."""
         job_id = self._generate_job_id()
-        if not fenced_block_ids and self._req_status[req_id].req.is_finished():
+        if trigger is base.StoreTrigger.ON_COMPUTE and self._req_status[req_id].req.is_finished():
             self.already_whole.add(job_id)
         return job_id
 
+    def _written(self) -> set[int]:
+        """The set that vLLM fills in, with the blocks that this step writes."""
+        require(self, "_current_batch_write_candidate_block_ids")
+        return self._current_batch_write_candidate_block_ids
+
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
-        self._on_compute.lag = 0 if self.pool_is_crowded() else self._lag
-        step = self.build_step(scheduler_output, self._current_batch_write_candidate_block_ids)
+        step = self.build_step(scheduler_output, self._written())
         # Then vLLM starts loads before the forward pass, not after it, which saves them a step.
         scheduler_output.has_sync_kv_loads |= bool(step.loads)
         return step

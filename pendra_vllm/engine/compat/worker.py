@@ -7,11 +7,14 @@ import sys
 from typing import Any
 
 from ...ipc.home import Home
+from ...transfer.runtime import Runtime
 from ..connector.jobs import Step
 from ..connector.worker.room import make_room
 from ..identity.weights import LoadedWeights
 from .core import children_of
 from .identity import refuse_non_causal_layers
+from .older import worker as older
+from .release import since
 from .wraps import require, wrap
 
 loading = LoadedWeights()  # The latest worker's. vLLM's loaders don't say whom they load for.
@@ -72,18 +75,30 @@ def watch_start(worker: Any) -> None:
             return original(vllm_config, *args, **kwargs)
 
 
+def find_runtime() -> Runtime | None:
+    if not since("0.36"):
+        return older.find_runtime()
+    from vllm.v1.kv_offload.cpu.platforms.factory import get_device_runtime
+
+    runtime = get_device_runtime()
+    return runtime if runtime.capabilities.cpu_offload else None
+
+
 def fence_before_zeroing() -> None:
-    """vLLM's standalone CPU runner zeroes reused blocks before it tells a connector of the step."""
+    """Some of vLLM's runners zero reused blocks before they tell a connector of the step."""
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-    if (module := sys.modules.get("vllm.v1.worker.cpu.standalone_model_runner")) is None:
-        return
-
-    @wrap(module.StandaloneCPUModelRunner, "update_requests")
-    def fence_first(original: Any, self: Any, scheduler_output: Any) -> Any:
+    def fence_first(
+        original: Any, self: Any, scheduler_output: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if (metadata := scheduler_output.kv_connector_metadata) is not None:
             steps = getattr(metadata, "metadata", [metadata])
             for child, step in zip(children_of(get_kv_transfer_group()), steps, strict=True):
                 if isinstance(step, Step):
                     child.handle_preemptions(step)
-        return original(self, scheduler_output)
+        return original(self, scheduler_output, *args, **kwargs)
+
+    if cpu := sys.modules.get("vllm.v1.worker.cpu.standalone_model_runner"):
+        wrap(cpu.StandaloneCPUModelRunner, "update_requests")(fence_first)
+    if not since("0.36") and (gpu := sys.modules.get("vllm.v1.worker.gpu.model_runner")):
+        wrap(gpu.GPUModelRunner, "execute_model")(fence_first)

@@ -22,6 +22,15 @@ class Mismatch(ValueError):
         )
 
 
+def unsupported(what: str, until: str | None = None) -> ValueError:
+    """For a set-up that can't be made safe on this release. `until` is the first where it is."""
+    return ValueError(
+        f"On vLLM {vllm.__version__}, pendra-vllm can't take {what}. "
+        + (f"Upgrade to vLLM {until} or later, or leave" if until else "Leave")
+        + " the pendra connector out."
+    )
+
+
 def require(owner: object, names: str) -> None:
     for name in names.split():
         if not hasattr(owner, name):
@@ -42,7 +51,8 @@ def _require_parameters(owner: object, name: str, theirs: Any, ours: Any, skip: 
 
 def require_overridden(kind: type, names: str) -> None:
     """If vLLM renamed one of these, ours would silently never be called."""
-    require(parent := kind.__mro__[1], names)
+    parent = next(x for x in kind.__mro__[1:] if not x.__module__.startswith("pendra_vllm."))
+    require(parent, names)
     for name in names.split():
         _require_parameters(parent, name, getattr(parent, name), getattr(kind, name), 0)
 

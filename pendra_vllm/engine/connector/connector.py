@@ -10,7 +10,7 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
-from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.request import Request
 
 from ..identity.namespace import WorkerReport
 from ..telemetry.stats import LoggedStats
@@ -29,8 +29,14 @@ class Connector(OffloadingConnector):
     def shutdown(self) -> None:
         (self.connector_scheduler or self.worker).shutdown()
 
-    def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
-        self.side.session.bind_pool(gpu_block_pool, self.side.spilling_groups)
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, Any]:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, Any]:
+        reply = self.side.note_finished(request, block_ids)
+        return super().request_finished_all_groups(request, block_ids)[0], reply
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         self.side.session.start(
@@ -39,9 +45,6 @@ class Connector(OffloadingConnector):
 
     def reset_cache(self) -> bool:
         return self.side.reset_and_erase()
-
-    def get_handshake_metadata(self) -> WorkerReport:
-        return self.worker.start()
 
     def unregister_kv_caches(self) -> None:
         self.worker.pool_is_released(True)

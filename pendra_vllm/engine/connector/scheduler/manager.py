@@ -1,4 +1,7 @@
-"""Tells vLLM which blocks hit, and which are worth storing. The scheduler's thread owns it."""
+"""Tells vLLM which blocks hit, and which are worth storing. The scheduler's thread owns it.
+
+`compat/scheduler.py` has the subclass that is built, with the calls that vary by release.
+"""
 
 import functools
 import itertools
@@ -118,10 +121,10 @@ class PendraManager(base.OffloadingManager):
         return LookupResult.MISS
 
     @_or_else(lambda: None)
-    def commit_hits(
+    def sources(
         self, keys: Collection[OffloadKey], req_context: ReqContext
     ) -> Mapping[OffloadKey, CacheHitSource] | None:
-        """Nothing is pinned: the lookup made them the newest, and a failed load is a miss."""
+        """Where each would be loaded from. None unless all are hits."""
         tiers = list(filter(None, map(self._requests.by_id[req_context.req_id].tiers.get, keys)))
         if not keys or len(tiers) < len(keys) or self.problem:
             return None
@@ -136,14 +139,10 @@ class PendraManager(base.OffloadingManager):
         return LoadOrder(b"".join(block_keys_of(keys)), tiers, state.reach)
 
     @_or_else(_no_store)
-    def prepare_store(
-        self,
-        keys: Collection[OffloadKey],
-        req_context: ReqContext,
-        *,
-        trigger: base.StoreTrigger,
-        drain: bool = False,
+    def offer(
+        self, keys: Collection[OffloadKey], req_context: ReqContext, is_handoff: bool
     ) -> base.PrepareStoreOutput:
+        """`is_handoff`: they end at a recurrent state, and no spill would bring them."""
         state, block_keys = self._requests.by_id[req_context.req_id], self.block_keys
         found, reach = state.found, state.reach
         if self.connection_for(state) is None:
@@ -154,7 +153,6 @@ class PendraManager(base.OffloadingManager):
         ):
             keys = ()
         held = (Tier.RAM,) if found and found.ram_usable else (Tier.RAM, Tier.DISK)
-        is_handoff = trigger is base.StoreTrigger.ON_HANDOFF  # No spill brings a partial block.
         due = keys if is_handoff else self._spills.to_store_now(state.owner, keys)
         unheld = (key for key in due if state.tiers.get(key) not in held)
         if not (wanted := [key for key in unheld if self._storing.reach_of(key) < reach]):
@@ -176,17 +174,14 @@ class PendraManager(base.OffloadingManager):
         self._storing.ended(keys)
         self._retire(state)
 
-    @_or_else(base.StepResult)
-    def on_step_end(self, context: base.StepEndContext) -> base.StepResult:
-        for load in context.transfers:
-            state = self._requests.by_id[load.req_context.req_id]
-            self._stats.load_ended(state, load.success)
-            state.load_began = 0.0
-            if not load.success:
-                forget_answer(state)
-            self._retire(state)
-        self.load_cost.step_ended()
-        return base.StepResult()
+    @_or_else(lambda: None)
+    def load_ended(self, req_context: ReqContext, success: bool) -> None:
+        state = self._requests.by_id[req_context.req_id]
+        self._stats.load_ended(state, success)
+        state.load_began = 0.0
+        if not success:
+            forget_answer(state)
+        self._retire(state)
 
     @_or_else(lambda: None)
     def on_request_finished(self, req_context: ReqContext) -> None:
@@ -218,7 +213,7 @@ class PendraManager(base.OffloadingManager):
 
     @_or_else(lambda: None)
     def reset_cache(self) -> None:
-        """vLLM forgets the loads in flight, so they never reach `on_step_end`."""
+        """vLLM forgets the loads in flight, so they never reach `load_ended`."""
         for state in list(self._requests.by_id.values()):
             if state.load_began:
                 self._stats.load_ended(state, success=False)

@@ -24,7 +24,7 @@ from ...identity.adapters import Adapter, Adapters
 from ...identity.request_inputs import name_rendered_media, unhashed_inputs
 from ...identity.traits import Traits
 from ...telemetry.stats import RequestStats
-from .stores.hints import Hints
+from .stores.hints import Actions, Hints
 from .stores.owners import Owner, new_tag
 
 logger = init_logger("vllm.pendra")
@@ -99,7 +99,9 @@ class Requests:
         )
         return min(Reach.RAM if capped or keys_die_with_this_run else Reach.ANY, self._allowed())
 
-    def admit(self, request: Request, has_partial_tails: bool) -> RequestState:
+    def admit(
+        self, request: Request, has_partial_tails: bool, read_hints: Callable[[Request], Actions]
+    ) -> RequestState:
         # First, since vLLM's own code needs it even if the rest should fail.
         params, capped = request.kv_transfer_params, False
         if not isinstance(params, dict):
@@ -127,7 +129,7 @@ class Requests:
         owner.may_spill = (request.kv_transfer_params or {}).get("max_offload_tokens") is None
         state = RequestState(request, split, owner=owner, adapter=digest, began_at=began_at(extra))
         self.by_id[request.request_id] = state
-        state.hints = Hints.of(request)
+        state.hints = Hints.of(request, read_hints)
         owner.may_spill &= not (state.hints and state.hints.forbids_spills)
         # Past our front end, nothing keeps a client's media ids to this run.
         unscoped = VERDICT not in extra or self._config.ec_transfer_config is not None

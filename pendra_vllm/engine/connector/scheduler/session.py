@@ -66,6 +66,7 @@ class EngineSession:
         caches: KVCacheConfig,
         offloading: OffloadingConfig,
         traits: Traits,
+        manager_class: type[PendraManager],
     ) -> None:
         self.home = Home.from_environ()
         self.identity: Identity | None = None
@@ -91,7 +92,7 @@ class EngineSession:
         self.divergences = Divergences(max(sizes))
         self.incompatible = Incompatible(config, self.home, self._groups[0])
         self.misses = Misses(self.stats, self._groups, self.incompatible)
-        self.manager = PendraManager(block_keys, self.client, self.requests, spills, self.stats)
+        self.manager = manager_class(block_keys, self.client, self.requests, spills, self.stats)
         self.events: Events | None = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
             self.events = Events(lambda batch: self.core.publish(batch) if self.core else None)
@@ -106,7 +107,9 @@ class EngineSession:
         self.core, self.save_now = core, save_now
         self.weights.start(core)
 
-    def bind_pool(self, pool: BlockPool, spilling_groups: Iterable[int]) -> None:
+    def bind_pool(self, pool: BlockPool, block_bytes: int, spilling_groups: Iterable[int]) -> None:
+        """`block_bytes` is over all ranks."""
+        self._block_bytes = block_bytes
         self.pool = self.eraser.pool = pool
         self.spills.bind(pool, spilling_groups)
 
@@ -198,9 +201,7 @@ class EngineSession:
         """Also from our own thread, since an idle engine never steps."""
         if (connection := self.client.connection) is None or (pool := self.pool) is None:
             return
-        block = sum(stage.bytes_per_block for stage in self._caches.pipeline_stages)
-        block *= self._config.parallel_config.world_size // len(self._caches.pipeline_stages)
-        blocks = pool.num_gpu_blocks - 1  # One is vLLM's null block.
+        block, blocks = self._block_bytes, pool.num_gpu_blocks - 1  # One is vLLM's null block.
         in_use = max(len(pool.cached_block_hash_to_block), blocks - pool.get_num_free_blocks())
         gpu = self.stats.tiers["gpu"]
         gpu.held_bytes, gpu.limit_bytes = min(in_use, blocks) * block, blocks * block

@@ -22,11 +22,11 @@ from .lookups import forget_answer
 from .manager import SOURCES, PendraManager
 from .session import EngineSession
 from .stores.batches import Offer
+from .stores.hints import Actions
 
 
 class SchedulerSide(scheduler.OffloadingConnectorScheduler):
     manager: PendraManager
-    spilling_groups: list[int]
 
     def __init__(self, session: EngineSession, config: VllmConfig, caches: KVCacheConfig) -> None:
         super().__init__(PendraSpec(session.offloading, session.manager), config, caches)
@@ -38,11 +38,17 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
         self._contained = session.manager.contained
         self._has_assigned = False
 
+    def read_hints(self, request: Request) -> Actions:
+        """Of one that has `kv_hints`."""
+        raise NotImplementedError
+
     def on_new_request(self, request: Request) -> None:
         session = self.session
         session.weights.before_request()
         with self._contained:
-            state = session.requests.admit(request, self.config.supports_partial_tail)
+            state = session.requests.admit(
+                request, self.config.supports_partial_tail, self.read_hints
+            )
             session.eraser.admit(state)
             if session.events:
                 session.events.admit(state)
@@ -86,12 +92,17 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
     def get_stats(self) -> Any:
         """vLLM calls it after each step."""
         stats = super().get_stats()
+        with self._contained:
+            self.manager.load_cost.step_ended()
         with self.session.reporting:
             if own := self.session.count_step():
                 return stats.aggregate(own) if stats else own
         return stats
 
-    def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, Any]:
+    def note_finished(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> dict[str, Any] | None:
+        """Returns the response's `kv_transfer_params`."""
         self.session.weights.after_request()
         reply = None
         with self._contained:
@@ -101,7 +112,7 @@ class SchedulerSide(scheduler.OffloadingConnectorScheduler):
                 self._owners.finished(state.owner, block_ids)
             if state and state.hints:
                 reply = state.hints.reply(request, self.manager.block_keys)
-        return super().request_finished(request, block_ids)[0], reply
+        return reply
 
     def pool_is_crowded(self) -> bool:
         """Then a freed block is soon reused."""

@@ -9,11 +9,13 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import get_assigned_physical_gpu_ids
 from vllm.triton_utils import HAS_TRITON
 from vllm.utils.cpu_resource_utils import parse_id_list
-from vllm.v1.kv_offload.cpu.platforms.factory import get_device_runtime
 
 from ....faults import Contained
 from ....transfer.device import Device, Gpu
 from ....transfer.kernels.cpu import CpuRuntime
+from ....transfer.runtime import Runtime
+
+FindRuntime = Callable[[], Runtime | None]  # None if the platform has none.
 
 
 def numa_node_of(index: int) -> int | None:
@@ -27,11 +29,12 @@ def numa_node_of(index: int) -> int | None:
     return node
 
 
-def open_device(device: torch.device, config: VllmConfig, is_idle: Callable[[], bool]) -> Device:
+def open_device(
+    device: torch.device, config: VllmConfig, find_runtime: FindRuntime, is_idle: Callable[[], bool]
+) -> Device:
     if current_platform.is_cpu():
         return Device(CpuRuntime(is_idle))
-    runtime = get_device_runtime()
-    if not runtime.capabilities.cpu_offload:
+    if (runtime := find_runtime()) is None:
         raise ValueError(f"vLLM can't copy KV on {current_platform.device_name}")
     node, cores = None, []
     with Contained("find its GPU's NUMA node"):

@@ -7,26 +7,28 @@ wherever there is a gap, the layers' own views say where the pages are. It runs 
 model's thread.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import get_offloading_group_ids
-from vllm.v1.kv_cache_interface import KVCacheConfig, group_kernel_blocks
+from vllm.v1.kv_cache_interface import group_kernel_blocks
 from vllm.v1.kv_offload.base import CanonicalKVCacheRef, CanonicalKVCaches, CanonicalKVCacheTensor
 
 from ....transfer.plan import PoolPages
 
+Groups = Sequence[Mapping[str, Any]]  # Those that are offloaded, each with its layers' specs.
+
 
 def find_pages(
-    caches: CanonicalKVCaches, layers: Mapping[str, torch.Tensor], config: KVCacheConfig
+    caches: CanonicalKVCaches, layers: Mapping[str, torch.Tensor], groups: Groups, blocks: int
 ) -> tuple[PoolPages, bool]:
     """The pool, and whether its blocks hold only their own request's bytes."""
-    only_own_bytes = narrow_packed_rows(caches, layers, config)
-    groups = [
+    only_own_bytes = narrow_packed_rows(caches, layers, groups, blocks)
+    pages = [
         [caches.tensors[ref.tensor_idx].tensor[:, : ref.page_size_bytes] for ref in refs]
         for refs in caches.group_data_refs
     ]
-    return PoolPages(groups), only_own_bytes
+    return PoolPages(pages), only_own_bytes
 
 
 def _is_one_piece(page: torch.Tensor) -> bool:
@@ -35,12 +37,11 @@ def _is_one_piece(page: torch.Tensor) -> bool:
 
 
 def narrow_packed_rows(
-    caches: CanonicalKVCaches, layers: Mapping[str, torch.Tensor], config: KVCacheConfig
+    caches: CanonicalKVCaches, layers: Mapping[str, torch.Tensor], groups: Groups, blocks: int
 ) -> bool:
     """Changes `caches` in place. False if blocks may still carry others' bytes."""
-    groups = [config.kv_cache_groups[id].kv_cache_specs for id in get_offloading_group_ids(config)]
     specs = {name: spec for group in groups for name, spec in group.items()}
-    views = {name: group_kernel_blocks(layers[name], config.num_blocks) for name in specs}
+    views = {name: group_kernel_blocks(layers[name], blocks) for name in specs}
     if all(v.stride(0) * v.itemsize <= specs[name].page_size_bytes for name, v in views.items()):
         return True
     # By address, since layers may share their KV.
@@ -58,7 +59,7 @@ def narrow_packed_rows(
             if adjacent and spans[-1].stride(0) == stride:
                 view = spans.pop()
                 size += view.shape[1]
-            spans.append(view.as_strided((config.num_blocks, size), (stride, 1)))
+            spans.append(view.as_strided((blocks, size), (stride, 1)))
         first = len(caches.tensors)
         caches.tensors += [CanonicalKVCacheTensor(span, span.shape[1]) for span in spans]
         caches.group_data_refs.append(

@@ -48,11 +48,13 @@ IDLE_TIMEOUT_SECONDS = 0.005
 class Transfers:
     """All that a rank has once its self-check has passed."""
 
-    def __init__(self, pool: PoolPages, config: VllmConfig, engine_id: str) -> None:
+    def __init__(
+        self, pool: PoolPages, config: VllmConfig, engine_id: str, find_runtime: devices.FindRuntime
+    ) -> None:
         self.model_is_idle = False
         self._relay: Relay | None = None
         page = next(page for pages in pool.groups for page in pages)
-        device = devices.open_device(page.device, config, lambda: self.model_is_idle)
+        device = devices.open_device(page.device, config, find_runtime, lambda: self.model_is_idle)
         with contextlib.ExitStack() as stack:
             free = host.read_memory(host.memory_cgroups()).free // device.neighbours
             ring = Ring(device, slot_size(int(pool.block_bytes.max())), free)
@@ -135,11 +137,11 @@ class WorkerSide:
         # The shapes show the kernels' own block size.
         self._shapes = {name: list(view.shape[1:]) for name, view in layers.items()}
 
-    def start(self) -> WorkerReport:
+    def start(self, find_runtime: devices.FindRuntime) -> WorkerReport:
         """Call once graphs are captured, since pinning would break a capture on some platforms."""
         if self.transfers is None and self._problem is None:
             with Contained("pass its self-check", self._check_failed):
-                self.transfers = Transfers(self.pool, self._config, self._engine_id)
+                self.transfers = Transfers(self.pool, self._config, self._engine_id, find_runtime)
                 self.transfers.client.wait_until_connected(START_TIMEOUT_SECONDS)
         configs, pages = (self._config, self._caches), self.pool.page_sizes
         shard = describe_worker(*configs, pages, self._only_own_bytes, self._weights, self._traits)

@@ -3,10 +3,10 @@
 The scheduler's thread owns it.
 """
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
 from vllm.v1.request import Request
 
 from .....ipc import protocol as p
@@ -26,6 +26,15 @@ def _seconds(value: object) -> float | None:
     return float(value) if 0 <= value < 2**63 else None
 
 
+class Actions(NamedTuple):
+    """What `kv_hints` ask of a cache in RAM, by the names of leases."""
+
+    retains: Mapping[str, float]  # For so many seconds.
+    releases: Sequence[str] = ()
+    invalidations: Sequence[str] = ()
+    invalidate_request: bool = False
+
+
 @dataclass
 class Hints:
     """Of one request."""
@@ -39,13 +48,13 @@ class Hints:
     keys: int = 0
 
     @classmethod
-    def of(cls, request: Request) -> "Hints | None":
+    def of(cls, request: Request, read: Callable[[Request], Actions]) -> "Hints | None":
         params = request.kv_transfer_params or {}
         if request.kv_hints is None and params.get(KEEP) is None:
             return None
         hints = cls(has_asked=params.get(KEEP) is not None, seconds=_seconds(params.get(KEEP)))
         if request.kv_hints:
-            actions = parse_cpu_actions(request.kv_hints, request.session_id)
+            actions = read(request)
             # A prefix, so that no hint can name what a prompt is kept under.
             hints.retains = {f"hint/{name}": ttl for name, ttl in actions.retains.items()}
             hints.releases = {f"hint/{name}": False for name in actions.releases}

@@ -1,0 +1,1 @@
+"""What differs before the newest vLLM. A release's classes go once it is no longer supported."""
