@@ -103,4 +103,5 @@ def read_drive(folder: Path) -> Capacity | None:
         return None
     if in_memory and not usage.total:  # It has no size of its own.
         return Capacity(total := psutil.virtual_memory().total, total, True, device)
-    return Capacity(usage.total, usage.free, in_memory, device) if usage.total else None
+    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ  # The kubelet gives it to every container.
+    return Capacity(usage.total, usage.free, in_memory, device, in_pod) if usage.total else None

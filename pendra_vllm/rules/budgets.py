@@ -23,6 +23,7 @@ class Capacity:
     free: int
     in_memory: bool = False  # A drive whose files are RAM, such as tmpfs.
     device: int | None = field(default=None, compare=False)  # A drive's file system.
+    in_kubernetes: bool = False  # Which evicts pods once 10 to 15% of a drive is free.
 
 
 def ram_share(settings: Settings, total: int) -> int:
@@ -115,7 +116,8 @@ def disk_budget(settings: Settings, drive: Capacity | None, held: int) -> DiskBu
     elif drive is None:
         cap, label, keep_free = MAX_AUTO_CAP, "default: the drive's size can't be read", 0
     else:
-        cap, keep_free = min(drive.total // 5, MAX_AUTO_CAP), drive.total // 20
+        cap = min(drive.total // 5, MAX_AUTO_CAP)
+        keep_free = drive.total * (16 if drive.in_kubernetes else 5) // 100
         label = "automatic: a fifth of the drive, at most 250 GB"
         if cap < MIN_AUTO_CAP:
             fifth = show_size(cap, decimal=True)

@@ -2,12 +2,15 @@
 
 import math
 import random
+from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pendra_vllm.host import read_drive
 from pendra_vllm.rules import budgets
 from pendra_vllm.rules.budgets import Capacity, RamBudget, WriteBudget
 from pendra_vllm.rules.settings import resolve
@@ -123,6 +126,13 @@ def test_the_disk_cap(cap, total, free, held, limit, label, problem):
     assert budget.limit == limit * GB
     assert budget.label.startswith(label)
     assert problem in budget.problem if problem else budget.problem is None
+
+
+@pytest.mark.parametrize(("cap", "limit"), [("auto", 40), ("150GB", 150)])
+def test_in_a_pod_the_automatic_cap_stops_before_the_kubelet_evicts(cap, limit, monkeypatch):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "10.0.0.1")
+    drive = replace(read_drive(Path.cwd()), total=1000 * GB, free=200 * GB)
+    assert budgets.disk_budget(settings(disk_cap=cap), drive, 0).limit == limit * GB
 
 
 def test_daily_writes():
