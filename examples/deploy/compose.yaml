@@ -36,6 +36,8 @@ services:
       - pendra:/var/lib/pendra
       - models:/root/.cache/huggingface
     shm_size: 4g
+    # It saves what only its pool holds, for up to 20 seconds.
+    stop_grace_period: 30s
     deploy:
       resources:
         reservations:
