@@ -1,19 +1,32 @@
 VENV := .venv
 BIN := $(VENV)/bin
+OLDER_VLLM := 0.34.0 0.35.0
+NEWEST_VLLM := 0.36.0
+# Another folder than .venv keeps the release that it was set up with.
+VLLM := $(or $(if $(filter-out .venv,$(VENV)),$(shell cat $(VENV)/.vllm 2>/dev/null)),$(NEWEST_VLLM))
 RIG := tests/support/cpu-rig
 LMCACHE := build/lmcache
 UV_VERSION := 0.14.0
 
-.PHONY: setup models demo test test-all lint bench bench-shared bench-host bench-gpu bench-parts clean
+.PHONY: setup install models demo test test-all test-version test-versions check-vllm lint
+.PHONY: bench bench-shared bench-host bench-gpu bench-parts clean
 
 setup: $(VENV)/.ready
+
+install: $(VENV)/.installed
 
 $(BIN)/uv:
 	python3 -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv==$(UV_VERSION)
 
-$(VENV)/.installed: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --group dev --editable .
+# Rewritten only when the release changes, so that make then installs it.
+$(VENV)/.vllm: FORCE | $(BIN)/uv
+	@echo $(VLLM) | cmp -s - $@ || echo $(VLLM) > $@
+FORCE:
+
+$(VENV)/.installed: pyproject.toml $(VENV)/.vllm
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --group dev --editable . \
+	  vllm==$(VLLM)
 	touch $@
 
 # The rig lets the official vLLM, a CUDA build, run where there is no GPU.
@@ -40,7 +53,28 @@ test-all: models
 	$(BIN)/uv pip install --python $(BIN)/python --group slow-tests
 	$(BIN)/python -m pytest
 
-lint: $(VENV)/.installed
+# What depends most on vLLM's release, slow tests too.
+BY_RELEASE := tests/layouts \
+  $(addprefix tests/unit/test_,key_fields.py older_releases.py) \
+  $(addprefix tests/serving/test_,main_job.py spilling.py private_routes.py stale_keys.py \
+    faults.py::test_a_storm_with_the_keeper_killed_and_frozen \
+    races.py::test_a_load_that_fails_after_its_head_landed_leaves_no_nan_behind \
+    strict_card.py::test_the_gpu_runner_zeroes_no_block_before_its_store_is_fenced)
+test-version: models
+	$(BIN)/python -m pytest -q $(BY_RELEASE)
+
+test-versions:
+	failed=; for release in $(OLDER_VLLM) $(NEWEST_VLLM); do \
+	  folder=build/vllm-$$release; [ $$release != $(NEWEST_VLLM) ] || folder=.venv; \
+	  $(MAKE) test-version VLLM=$$release VENV=$$folder || failed="$$failed $$release"; \
+	done; [ -z "$$failed" ] || { echo "Failed on vLLM$$failed."; exit 1; }
+
+# Here VLLM is the release, or the folder, to compare with the newest that we support.
+check-vllm:
+	@$(MAKE) --silent install VLLM=$(NEWEST_VLLM) VENV=.venv
+	.venv/bin/python -m tools.check_vllm '$(VLLM)'
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -49,7 +83,7 @@ lint: $(VENV)/.installed
 $(LMCACHE)/.ready: benchmarks/lmcache/overrides.txt | setup
 	$(BIN)/uv venv --clear --python $(BIN)/python $(LMCACHE)
 	$(BIN)/uv pip install --python $(LMCACHE)/bin/python --compile-bytecode --override $< \
-	  vllm==0.36.0 lmcache==0.5.7.post1 ./$(RIG)
+	  vllm==$(NEWEST_VLLM) lmcache==0.5.7.post1 ./$(RIG)
 	[ ! -d $(VENV)/lib/vllm-cpu-rig ] || cp -r $(VENV)/lib/vllm-cpu-rig $(LMCACHE)/lib/
 	touch $@
 

@@ -80,9 +80,7 @@ def _notices(key: str, effect: InEffect) -> list[str]:
         return []
     notices = [f"{e.model} runs with {_MODES[e.mode]}" for e in engines if e.mode != settings.mode]
     if settings.ownership == "pendra":
-        notices.append(
-            "Pendra operates this host: only Memory + NVMe lets prompts reach its disk"
-        )
+        notices.append("Pendra operates this host: only Memory + NVMe lets prompts reach its disk")
     if settings.private == "all":
         notices.append("Every request is private, so nothing reaches the disk")
     return notices

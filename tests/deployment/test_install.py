@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import httpx
@@ -77,8 +78,9 @@ def test_it_installs_beside_vllm_and_does_its_job(
             run("git", *words.split(), cwd=clone)
     pip = programs / "python", "-m", "pip"
     before = set(run(*pip, "list", "--format=freeze").split())
-    assert "vllm==0.36.0" in before
-    run(*pip, "install", wheel if route == "wheel" else f"git+file://{clone}")
+    assert f"vllm=={version('vllm')}" in before
+    place = wheel.as_uri() if route == "wheel" else f"git+file://{clone}"
+    run(*pip, "install", f"pendra-vllm[vllm,valkey,mooncake] @ {place}")
     (added,) = set(run(*pip, "list", "--format=freeze").split()) ^ before
     assert added.replace("_", "-").startswith("pendra-vllm==")
 

@@ -6,9 +6,9 @@ import torch
 from .rig import Rig
 
 
-@pytest.fixture(params=["cpu", "strict", "cuda"])
+@pytest.fixture(params=["cpu", "strict", "cuda", "cuda-own"])
 def kind(request):
-    if request.param == "cuda" and not (torch.version.cuda and torch.cuda.is_available()):
+    if "cuda" in request.param and not (torch.version.cuda and torch.cuda.is_available()):
         pytest.skip("needs an NVIDIA GPU")
     return request.param
 

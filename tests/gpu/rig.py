@@ -63,7 +63,7 @@ class Rig:
         self.slots_per_registration = REGISTRATION_BYTES // self.slot_bytes
         self.count = REGISTRATIONS * self.slots_per_registration  # Of slots, and of blocks.
         self.random = np.random.default_rng(0)
-        place = "cuda" if kind == "cuda" else "cpu"
+        place = "cuda" if "cuda" in kind else "cpu"
         self.pool = torch.from_numpy(self.noise(layers, self.count, page)).to(place)
         self._weights = torch.full((512, 512), 1 / 512, device=place)
         self._stack = stack = contextlib.ExitStack()
@@ -98,7 +98,7 @@ class Rig:
         self._stack.close()
 
     def is_pinned(self, address):
-        if self.kind == "cuda":
+        if "cuda" in self.kind:
             return torch_runtime.is_pinned(address)
         return any(0 <= address - at < size for at, size in self.runtime.registered.copy().items())
 
@@ -113,7 +113,7 @@ class Rig:
     def compute(self, write=lambda: None):
         """Keeps the model's stream busy, then writes. Every element of the result is 1/512."""
         with self.device.computing() if self.kind == "strict" else contextlib.nullcontext():
-            if self.kind == "cuda":
+            if "cuda" in self.kind:
                 torch.cuda._sleep(STALL_CYCLES)
             write()
             return self._weights @ self._weights @ self._weights

@@ -23,7 +23,7 @@ ROUNDS = 3  # A first round loads kernels and allocates, which can hide a missin
 # Pages under 28 KiB go by a kernel, and larger ones by DMA.
 both_page_sizes = pytest.mark.parametrize("page", [6 * KIB, 512 * KIB], ids=["small", "large"])
 both_ways = pytest.mark.parametrize("to_host", [True, False], ids=["store", "load"])
-with_pinning = pytest.mark.parametrize("kind", ["strict", "cuda"], indirect=True)
+with_pinning = pytest.mark.parametrize("kind", ["strict", "cuda", "cuda-own"], indirect=True)
 
 
 @both_ways

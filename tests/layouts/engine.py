@@ -8,9 +8,13 @@ import zlib
 import numpy as np
 import torch
 from vllm.config import ModelConfig
+from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
 from vllm.v1.worker.utils import allocate_kv_cache
+
+from pendra_vllm.engine.compat.identity import traits
+from pendra_vllm.engine.compat.release import since
 
 from ..support import engine
 from ..support.engine import BLOCK
@@ -19,7 +23,27 @@ from ..support.models import model
 POOL_BLOCKS = 72
 
 
+def _layer_034(kind, **fields):
+    """It has only specs, and a class of them for each kind."""
+    managers.register_all_kvcache_specs(None)
+    if kind == "state":
+        return MambaSpec(BLOCK, ((fields["size"],),), (torch.int8,), mamba_cache_mode="align")
+    fields = dict(block_size=BLOCK, dtype=torch.float16) | fields
+    if kind == "mla":
+        return MLAAttentionSpec(**dict(num_kv_heads=1, max_tp_shards=1, head_size=576) | fields)
+    fields = dict(num_kv_heads=2, head_size=64) | fields
+    if kind == "window":
+        return interface.SlidingWindowSpec(**fields, sliding_window=3 * BLOCK)
+    return interface.FullAttentionSpec(**fields)
+
+
+def block_size_of(group):
+    return (group if since("0.35") else group.kv_cache_spec).block_size
+
+
 def _layer(kind, **fields):
+    if not since("0.35"):
+        return _layer_034(kind, **fields)
     if kind == "state":
         spec = MambaSpec(BLOCK, ((fields["size"],),), (torch.int8,))
         return managers.MambaManager.layer_config(spec, enable_prefix_caching=True)
@@ -63,7 +87,7 @@ class Pool:
 
     def __init__(self, caches, layout, kernel_block, shard):
         self._groups, self._shard = caches.kv_cache_groups, shard
-        sizes = [kernel_block or group.block_size for group in self._groups]
+        sizes = [kernel_block or block_size_of(group) for group in self._groups]
         self.layers = allocate_kv_cache(caches, torch.device("cpu"), layout, sizes)
         storage = next(iter(self.layers.values())).untyped_storage()
         self.raw = torch.empty(0, dtype=torch.int8).set_(storage)
@@ -73,35 +97,40 @@ class Pool:
 
     def write(self, tables, tokens, start, pattern=None):
         for group, table in zip(self._groups, tables, strict=True):
-            for name, spec in group.kv_cache_specs.items():
+            size = block_size_of(group)
+            for name, spec in traits().layer_specs(group).items():
                 view, is_state = self.layers[name].view(torch.int8), isinstance(spec, MambaSpec)
                 values = _kv(f"{self._shard}/{name}", tokens, view.shape[1::2])
                 if pattern:
                     _fill(values, pattern)
                 places = torch.arange(len(tokens) - 1 if is_state else start, len(tokens))
-                blocks = torch.tensor(table)[places // group.block_size]
+                blocks = torch.tensor(table)[places // size]
                 places, blocks = places[blocks != 0], blocks[blocks != 0]  # 0 is the null block.
                 if is_state:
                     view[blocks, :, 0] = values[places]
                 else:
-                    slots = blocks * group.block_size + places % group.block_size
+                    slots = blocks * size + places % size
                     view[slots // view.shape[2], :, slots % view.shape[2]] = values[places]
 
 
 class Engine(engine.Engine):
     def __init__(self, stack, layout, layers, ranks=1, kernel_block=None, **scheduling):
         """`layers` has the arguments of `_layer`."""
-        layers = [_layer(**layer) for layer in layers]
-        self._mla = all(isinstance(layer.spec, MLAAttentionSpec) for layer in layers)
+        kinds, layers = {layer["kind"] for layer in layers}, [_layer(**layer) for layer in layers]
+        self._mla = kinds == {"mla"}
         config = engine.make_config(_model_config(), ranks, POOL_BLOCKS, **scheduling)
         # Afterwards, since the CPU platform would turn prefix caching off for it.
         config.model_config.model_arch_config.is_deepseek_mla = self._mla
-        if any(isinstance(layer.spec, MambaSpec) for layer in layers):
+        if "state" in kinds:
+            if not since("0.35"):
+                config.cache_config.mamba_cache_mode = "align"
             config.cache_config.mamba_block_size = BLOCK
         self.pools, self._expected, self._kernel_block = [], [], kernel_block
         self._pattern, self.reused, self.checks_whole_pool = None, 0, True
         self.checks_hits = True
         super().__init__(stack, config, layout, layers)
+        specs = traits().layer_specs(self.groups[0]).values()
+        self.block_bytes = sum(spec.page_size_bytes for spec in specs)  # Of the first group.
 
     def make_pool(self, caches, layout, rank):
         for pools in (self.pools, self._expected):

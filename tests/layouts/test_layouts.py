@@ -12,11 +12,13 @@ from pendra_vllm.ipc.protocol import Clear
 from pendra_vllm.transfer.inbound import Inbound
 
 from ..support.host import eventually
+from ..support.releases import before, since
 
 OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading"
 CANARY = b"PRIVATE!"
 LENGTH, HIT = 165, 160  # Ten blocks, and part of another.
-MEMBERS = "LBHNC LBNHC LHBNC BLHNC BLNHC BHLNC".split()
+REFUSED = [] if since("0.35") else ["LHBNC"]
+MEMBERS = [name for name in "LBHNC LBNHC LHBNC BLHNC BLNHC BHLNC".split() if name not in REFUSED]
 
 
 def layers(count, kind="full", **fields):
@@ -122,8 +124,8 @@ def test_ranks_share_a_copy_only_if_their_bytes_are_the_same(host, start, name, 
     with start(**CASES[name]) as engine:
         engine.run(prompt(1))
         held = host.settle().tiers["ram"].held_bytes
-    slot = -(-engine.groups[0].page_size_bytes // 4096) * 4096
-    assert held == copies * slot * HIT // engine.groups[0].block_size
+    slot = -(-engine.block_bytes // 4096) * 4096
+    assert held == copies * slot * HIT // 16
 
 
 def test_either_rank_may_write_the_shared_copy(host, start):
@@ -138,7 +140,7 @@ def test_either_rank_may_write_the_shared_copy(host, start):
 def test_every_layout_that_vllm_has_is_covered(harness):
     from vllm.v1.kv_cache_layout import KVCacheLayout
 
-    assert sorted(MEMBERS) == sorted(KVCacheLayout.__members__)
+    assert sorted(MEMBERS + REFUSED) == sorted(KVCacheLayout.__members__)
 
 
 def test_copies_never_hit_under_another_layout(host, start):
@@ -153,16 +155,34 @@ def test_copies_never_hit_under_another_layout(host, start):
             assert sum(engine.run(prompt(1)).values()) == HIT, name
 
 
+SPLIT_PADDING = (
+    (NotImplementedError, "padded KV pages split") if since("0.35") else (ValueError, "be split")
+)
+
+
 @pytest.mark.parametrize(
     ("case", "error", "message"),
     [
-        (CASES["padded"] | dict(kernel_block=8), NotImplementedError, "padded KV pages split"),
+        (CASES["padded"] | dict(kernel_block=8), *SPLIT_PADDING),
         (dict(layout="NHBLC", layers=FULL), ValueError, "NHBLC"),
     ],
     ids=["padded-kernel-blocks", "unknown"],
 )
 def test_a_layout_that_cannot_be_copied_is_refused_at_start(host, start, case, error, message):
     with pytest.raises(error, match=message), start(**case):
+        pass
+
+
+@before("0.35")
+@pytest.mark.parametrize(
+    ("case", "named"),
+    [
+        (dict(layout="LHBNC", layers=FULL), "LHBNC"),
+        (CASES["LBHNC"] | dict(extra={"access_mode": "read"}), "access_mode"),
+    ],
+)
+def test_what_is_unsafe_on_this_release_is_refused_by_name(host, start, case, named):
+    with pytest.raises(ValueError, match=f"{named}.*Upgrade to vLLM 0.35"), start(**case):
         pass
 
 
@@ -235,7 +255,10 @@ def test_a_load_that_waits_too_long_for_its_turn_is_computed(host, start, monkey
     ("owner", "name"),
     [
         ("vllm.v1.core.sched.output.SchedulerOutput", "has_sync_kv_loads"),
-        (f"{OFFLOADING}.scheduler.OffloadingConnectorScheduler", "_track_store_job"),
+        (
+            f"{OFFLOADING}.scheduler.OffloadingConnectorScheduler",
+            "_track_store_job" if since("0.35") else "_build_store_jobs",
+        ),
         (f"{OFFLOADING}.worker.OffloadingConnectorWorker", "_init_worker"),
         (f"{OFFLOADING}_connector.OffloadingConnector", "__init__"),
         ("vllm.v1.core.block_pool.BlockPool", "cache_partial_block"),

@@ -93,6 +93,29 @@ def test_a_fence_loses_nothing_while_the_keeper_is_late(host, on_card, name):
     assert violations(engine) == set()
 
 
+@pytest.mark.parametrize("retention", [0, None], ids=["sparse", "dense"])
+def test_a_window_is_never_stored_from_blocks_reused_before_a_reset(on_card, retention):
+    """vLLM resets a connector even where running requests keep it from resetting its pool."""
+    with on_card("LBHNC-unequal", retention=retention) as engine:
+        with room_for_one(engine):
+            request = engine.add(tokens := prompt("reset", 69), max_tokens=100)
+            eventually(lambda: engine.step() and request.num_output_tokens > 50)
+            other = engine.add(prompt("takes the window's blocks", 100))
+            eventually(lambda: engine.step() and other.is_finished())
+            assert not engine.scheduler.reset_prefix_cache(reset_connector=True)
+            engine.come_to_rest()
+        assert reused_by(engine, [tokens])[0] in (0, 64)
+
+
+def test_a_windows_last_blocks_are_stored_before_the_next_request_takes_them(on_card):
+    """With its last token still in flight, a request offers that block only as it ends."""
+    with on_card("LBHNC-unequal", retention=None, async_scheduling=True) as engine:
+        with engine.crowded(9):
+            requests = [engine.add(prompt(f"ends {n}", 60), max_tokens=5) for n in range(4)]
+            engine.come_to_rest()
+        assert set(reused_by(engine, [list(x.all_token_ids) for x in requests])) <= {48, 64}
+
+
 def test_with_the_ring_full_too_a_fence_drops_only_what_is_overwritten(host, on_card, monkeypatch):
     monkeypatch.setattr("pendra_vllm.transfer.ring.RING_BYTES", 0)
     with on_card() as engine:
@@ -267,7 +290,7 @@ def test_decoded_blocks_travel_in_batches_across_requests(host, start):
         engine.come_to_rest()
         sizes = [len(batch.blocks) for batch in batches if batch]
         assert (sum(sizes), min(sizes) >= 8) == (16, True)
-        assert host.status().tiers["ram"].held_bytes == 16 * engine.groups[0].page_size_bytes
+        assert host.status().tiers["ram"].held_bytes == 16 * engine.block_bytes
 
 
 @pytest.mark.parametrize(("gpu", "engines", "waits"), [(0, 1, True), (1, 1, False), (0, 2, False)])

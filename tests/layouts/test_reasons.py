@@ -12,6 +12,7 @@ from pendra_vllm.ipc.protocol import Clear
 from pendra_vllm.rules.keys import salt_digest
 
 from ..support.host import eventually
+from ..support.releases import needs, since
 from .test_layouts import CASES, HIT, LENGTH, prompt
 from .test_spilling import PLAIN, fit_ram, flood, host, reused, set_to  # noqa: F401
 
@@ -135,6 +136,20 @@ def test_copies_under_another_layout_are_incompatible(host, run):  # noqa: F811
         assert (stale.is_usable, stale.why_not) == (False, "kv cache layout LBHNC → BLHNC")
 
 
+def test_a_named_lease_is_retained_and_released_where_vllm_defines_that(host, run):  # noqa: F811
+    with run(**PLAIN) as engine:
+        fit_ram(host, engine, 100)
+        flood(engine, 12)
+        reused(engine, prompt("a"), **hint("cpu.retain", lease_id="a", ttl_s=600))
+        flood(engine, 20, "second")
+        engine.wipe(b"a")
+        assert why(engine, prompt("a")) == ({} if since("0.35") else {"evicted": HIT}) | TAIL
+        reused(engine, prompt("c"), **hint("cpu.release", lease_id="a"))
+        flood(engine, 20, "third")
+        assert why(engine, prompt("a")) == {"evicted": HIT} | TAIL
+
+
+@needs("0.36", "hints can't invalidate, or take their session's id")
 @pytest.mark.parametrize("case", [PLAIN, CASES["tp2"]], ids=["plain", "tp2"])
 def test_hints_retain_release_and_invalidate(host, run, case):  # noqa: F811
     with run(**case) as engine:

@@ -11,6 +11,7 @@ from pendra_vllm.rules.keys import salt_digest
 
 from ..support.host import eventually
 from ..support.models import model
+from ..support.releases import needs
 from ..support.server import Server, prompt
 
 COLD = {"cache_salt": "pendra-private-cold"}
@@ -180,6 +181,7 @@ def test_a_pause_succeeds_with_a_frozen_keeper_and_its_copies_are_not_served(ser
 
 
 @pytest.mark.slow
+@needs("0.35", "only whole blocks are stored")
 def test_a_hybrids_partial_blocks_hit_ram_stay_off_disk_and_survive_any_offload_limit(host):
     tokens = prompt("partial", 120)  # One block of 64, and a partial one up to 112.
     with Server(host, model("granite"), "--prefix-match-unit", "16") as server:

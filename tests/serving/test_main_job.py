@@ -1,5 +1,6 @@
 """Hits from each tier, what the counters say of them, and damaged files."""
 
+import contextlib
 import os
 import re
 import stat
@@ -8,6 +9,7 @@ import pytest
 
 from ..support.host import eventually
 from ..support.models import model
+from ..support.releases import needs
 from ..support.server import Server, prompt
 
 BLOCK_BYTES = 32 * 4096
@@ -156,10 +158,14 @@ def test_folders_and_files_are_the_owners_alone(server):
     server.complete(prompt("rights"))
     server.host.settle()
     home = server.host.home.path
-    modes = {(p.is_dir(), stat.S_IMODE(p.stat().st_mode)) for p in (home, *home.rglob("*"))}
+    modes = set()
+    for path in (home, *home.rglob("*")):
+        with contextlib.suppress(FileNotFoundError):  # A temporary file, since renamed.
+            modes.add((stat.S_ISDIR(mode := path.stat().st_mode), stat.S_IMODE(mode)))
     assert modes == {(True, 0o700), (False, 0o600)}
 
 
+@needs("0.36", "a client's token ids are taken with no connector too")
 def test_a_client_cannot_replace_the_rendered_chat(server):
     body = {"model": "model", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     honest = server.post("/v1/chat/completions", body).json()["usage"]["prompt_tokens"]

@@ -13,15 +13,16 @@ from ..support.models import model
 from ..support.server import Server, prompt
 from ..support.storm import SMALL_POOL
 from ..support.strict_worker import RemoteCard
+from .test_matrix import GPU_RUNNER
 
 RING_BYTES = 128 * MIB
 COLD = {"cache_salt": "pendra-private-cold", "kv_transfer_params": {"max_offload_tokens": 0}}
 
 
-def serve(host, name="llama", *flags, **attributes):
+def serve(host, name="llama", *flags, env=None, **attributes):
     card = RemoteCard(host.folder, **attributes)
     flags = (*SMALL_POOL, *strict_worker.FLAGS, "--async-scheduling", *flags)
-    server = Server(host, model(name), *flags, env=card.variables)
+    server = Server(host, model(name), *flags, env=card.variables | (env or {}), plain=bool(env))
     server.card = card
     return server
 
@@ -144,3 +145,16 @@ def test_a_hybrid_keeps_its_stores_in_a_crowded_pool(host, name):
             assert (answer.reused >= 640, answer.agrees_with(expected)) == (True, True)
         state = server.card.state()
         assert (state["violations"], state["counts"]["make_compute_wait"] > 0) == ([], True)
+
+
+@pytest.mark.slow
+def test_the_gpu_runner_zeroes_no_block_before_its_store_is_fenced(host):
+    flags = "--num-gpu-blocks-override", 12, "--max-model-len", 256
+    with serve(host, "lfm2", *flags, env=GPU_RUNNER, store_delay=1) as server:
+        prompts = [prompt(("zeroed", number), 200) for number in range(4)]
+        cold = ask_all(server, prompts, max_tokens=1)
+        host.settle()
+        for tokens, expected in zip(prompts, cold, strict=True):
+            server.reset_pool()
+            answer = server.complete(tokens, max_tokens=1)
+            assert (answer.reused, answer.agrees_with(expected)) == (192, True)

@@ -23,6 +23,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from pendra_vllm.engine.compat import worker as start
 from pendra_vllm.engine.compat.connector import PendraConnector
+from pendra_vllm.engine.compat.release import since
 from pendra_vllm.engine.frontend import guard
 from pendra_vllm.engine.identity.weights import LoadedWeights
 
@@ -33,7 +34,14 @@ _ids = itertools.count()
 
 
 def make_config(
-    model, ranks, blocks, connector=PendraConnector, extra=None, unit=None, **scheduling
+    model,
+    ranks,
+    blocks,
+    connector=PendraConnector,
+    extra=None,
+    unit=None,
+    retention=0,
+    **scheduling,
 ):
     """The weight file gives the namespace its identity. It is hashed, and never loaded."""
     asynchronous = scheduling.setdefault("async_scheduling", False)
@@ -58,9 +66,23 @@ def make_config(
     )
     config.scheduler_config.async_scheduling = asynchronous  # The CPU platform turns it off.
     config.cache_config.prefix_match_unit = unit
+    config.cache_config.prefix_cache_retention_interval = retention
     start.loading = LoadedWeights()
     start.loading.note_files(model.model, [f"{model.model}/model.safetensors"])
     return config
+
+
+def _plan(config, layers):
+    """The scheduler's `KVCacheConfig`, and each rank's."""
+    given = config, layers, [0] * len(layers), planning.get_global_kv_cache_groups(config, layers)
+    if since("0.36"):
+        return planning.plan_kv_cache(*given)
+    shards = planning.get_kv_cache_configs(*given)
+    for shard in shards:
+        shard.kv_cache_layout = config.cache_config.kv_cache_layout
+        if since("0.35"):
+            shard.pipeline_stages = planning.get_pipeline_stages(config, shards)
+    return utils.generate_scheduler_kv_cache_config(shards), shards
 
 
 class Engine:
@@ -71,8 +93,7 @@ class Engine:
 
         # As EngineCore does it, with backends that support this one layout.
         layout = resolve_kv_cache_layout(config, [[layout]] * ranks, layers.values())
-        groups = planning.get_global_kv_cache_groups(config, [layers] * ranks)
-        caches, shards = planning.plan_kv_cache(config, [layers] * ranks, [0] * ranks, groups)
+        caches, shards = _plan(config, [layers] * ranks)
         config.cache_config.num_gpu_blocks = caches.num_blocks
         sizes = utils.resolve_kv_cache_block_sizes(caches, config)
         alignment = utils.resolve_cache_hit_alignment_tokens(caches, config, *sizes)
@@ -85,7 +106,7 @@ class Engine:
             structured_output_manager=StructuredOutputManager(config),
             block_size=sizes[0],
             hash_block_size=sizes[1],
-            collect_stats=True,
+            **{"collect_stats" if since("0.35") else "log_stats": True},
         )
         self.groups, self.connector = caches.kv_cache_groups, self.scheduler.connector
         stack.callback(self.scheduler.shutdown)

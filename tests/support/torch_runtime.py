@@ -1,17 +1,16 @@
-"""A CUDA `Runtime` for a GPU host that has torch but not vLLM. It mirrors vLLM's `CudaRuntime`."""
+"""Opens a device for tests, also on a GPU host that has torch but not vLLM."""
 
 import ctypes
 import functools
 import importlib.util
 from ctypes import POINTER, byref, c_int, c_long, c_size_t, c_uint, c_void_p
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from pendra_vllm.transfer.device import Device, Gpu
 from pendra_vllm.transfer.kernels.cpu import CpuRuntime
+from pendra_vllm.transfer.torch_copies import Calls, TorchRuntime
 
 _MEMCPY_DEFAULT = 4
 _MEMORY_TYPE_HOST = 1
@@ -77,86 +76,46 @@ def is_pinned(address):
     return attributes.type == _MEMORY_TYPE_HOST
 
 
-class TorchBatch(NamedTuple):
-    src_ptrs: np.ndarray
-    dst_ptrs: np.ndarray
-    sizes: np.ndarray
+def _copy(sources, targets, sizes, is_src_access_order_any):
+    """As vLLM's `swap_blocks_batch`."""
+    stream, columns = torch.cuda.current_stream().cuda_stream, (targets, sources, sizes)
+    if _has_batch_call():
+        order = _ACCESS_IN_ANY_ORDER if is_src_access_order_any else _ACCESS_IN_STREAM_ORDER
+        attributes = byref(_MemcpyAttributes(order)), byref(c_size_t(0)), 1
+        pieces = [column.data_ptr() for column in columns]
+        _call("cudaMemcpyBatchAsync", *pieces, len(sizes), *attributes, stream)
+    else:
+        for piece in zip(*(column.tolist() for column in columns), strict=True):
+            _call("cudaMemcpyAsync", *piece, _MEMCPY_DEFAULT, stream)
 
 
-class TorchStream:
-    def __init__(self, device_to_cpu):
-        # The model keeps writing the pool, but no stream writes the slots that a load reads.
-        self._order = _ACCESS_IN_STREAM_ORDER if device_to_cpu else _ACCESS_IN_ANY_ORDER
-        self._stream = torch.cuda.Stream()
-        self._end = torch.cuda.Event()
-
-    def wait_for_compute(self):
-        self._stream.wait_stream(torch.cuda.current_stream())
-
-    def make_compute_wait(self):
-        torch.cuda.current_stream().wait_event(self._end)
-
-    def wait_for(self, previous):
-        self._stream.wait_event(previous._end)
-
-    def submit(self, batch, num_ops):
-        columns = [column[:num_ops] for column in (batch.dst_ptrs, batch.src_ptrs, batch.sizes)]
-        with torch.cuda.stream(self._stream):
-            stream = self._stream.cuda_stream
-            if num_ops and _has_batch_call():
-                pieces = [column.ctypes.data for column in columns]
-                attributes = byref(_MemcpyAttributes(self._order)), byref(c_size_t(0)), 1
-                _call("cudaMemcpyBatchAsync", *pieces, num_ops, *attributes, stream)
-            else:
-                for piece in zip(*(column.tolist() for column in columns), strict=True):
-                    _call("cudaMemcpyAsync", *piece, _MEMCPY_DEFAULT, stream)
-            self._end.record(self._stream)
-
-    def abort(self):
-        self._end.record(self._stream)
-
-    def done(self):
-        return self._end.query()
-
-    def synchronize(self):
-        self._end.synchronize()
+def _register(ptr, num_bytes):
+    try:
+        _call("cudaHostRegister", ptr, num_bytes, 0)
+    except RuntimeError:
+        return False
+    return True
 
 
-class TorchEngine:
-    def __init__(self, device_to_cpu):
-        self._device_to_cpu = device_to_cpu
-
-    def new_stream(self):
-        return TorchStream(self._device_to_cpu)
-
-    def new_batch(self, num_ops):
-        return TorchBatch(*np.empty((3, num_ops), np.uint64))
-
-
-class TorchRuntime:
-    def create_copy_engine(self, *, device_to_cpu, host_memory_is_pinned, page_sizes):
-        return TorchEngine(device_to_cpu)
-
-    def relax_stream_capture(self):
-        _call("cudaThreadExchangeStreamCaptureMode", byref(c_int(_CAPTURE_MODE_RELAXED)))
-
-    def register_host(self, ptr, num_bytes):
-        try:
-            _call("cudaHostRegister", ptr, num_bytes, 0)
-        except RuntimeError:
-            return False
-        return True
-
-    def unregister_host(self, ptr):
-        _call("cudaHostUnregister", ptr)
+def _runtime_without_vllm():
+    return TorchRuntime(
+        Calls(torch.cuda, _copy, can_pin=True),
+        _register,
+        functools.partial(_call, "cudaHostUnregister"),
+        lambda: _call("cudaThreadExchangeStreamCaptureMode", byref(c_int(_CAPTURE_MODE_RELAXED))),
+    )
 
 
 def device_for(kind):
-    """For "cpu" or "cuda": with the runtime that an engine would use, or else the one above."""
+    """For "cpu" or "cuda", with an engine's runtime. "cuda-own" has that of the older vLLMs."""
     if kind == "cpu":
         return Device(CpuRuntime())
     if importlib.util.find_spec("vllm") is None:
-        return Gpu(TorchRuntime(), index=torch.cuda.current_device())
-    from vllm.v1.kv_offload.cpu.platforms.factory import get_device_runtime
+        return Gpu(_runtime_without_vllm(), index=torch.cuda.current_device())
+    from pendra_vllm.engine.compat import worker
+    from pendra_vllm.engine.compat.older.worker import torch_runtime
 
-    return Gpu(get_device_runtime(), index=torch.cuda.current_device())
+    runtime = worker.find_runtime()
+    if kind == "cuda-own":
+        runtime = torch_runtime(runtime.register_host, runtime.unregister_host)
+    return Gpu(runtime, index=torch.cuda.current_device())

@@ -17,14 +17,11 @@ from vllm.multimodal.parse import MultiModalDataParser
 from vllm.v1 import kv_cache_interface
 
 from pendra_vllm.engine.compat import identity, plugin
-from pendra_vllm.engine.compat.release import since
 from pendra_vllm.engine.frontend import arguments
 
+from ..support.releases import before
+
 OURS = {"kv_connector": "pendra", "kv_role": "kv_both"}
-
-
-def before(release):
-    return pytest.mark.skipif(since(release), reason=f"vLLM does this itself from {release} on")
 
 
 def attention(**fields):

@@ -22,12 +22,11 @@ class Mismatch(ValueError):
         )
 
 
-def unsupported(what: str, until: str | None = None) -> ValueError:
+def unsupported(what: str, until: str) -> ValueError:
     """For a set-up that can't be made safe on this release. `until` is the first where it is."""
     return ValueError(
         f"On vLLM {vllm.__version__}, pendra-vllm can't take {what}. "
-        + (f"Upgrade to vLLM {until} or later, or leave" if until else "Leave")
-        + " the pendra connector out."
+        f"Upgrade to vLLM {until} or later, or leave the pendra connector out."
     )
 
 

@@ -49,14 +49,9 @@ def find_runtime() -> TorchRuntime | None:
 def check_pool_034(
     groups: Iterable[Mapping[str, Any]], layers: Mapping[str, torch.Tensor], blocks: int
 ) -> None:
-    """Refuses what it would copy or reuse wrongly. `groups` has each layer's spec."""
+    """It would copy the wrong bytes of such a pool. `groups` has each layer's spec."""
     for name, spec in (item for group in groups for item in group.items()):
-        if not isinstance(spec, AttentionSpec):
-            continue
-        view, page = group_kernel_blocks(layers[name], blocks), spec.page_size_bytes
-        if getattr(spec, "non_causal", False):  # It finds this out too late for us to stay out.
-            raise unsupported("a model with non-causal attention, where reuse is wrong")
-        if page > spec.unpadded_page_size_bytes and len(layers[name]) != blocks:
-            raise unsupported("padded KV pages split into kernel blocks")
-        if view.stride(0) * view.itemsize < page:
+        view = group_kernel_blocks(layers[name], blocks)
+        stride = view.stride(0) * view.itemsize
+        if isinstance(spec, AttentionSpec) and stride < spec.page_size_bytes:
             raise unsupported("a KV layout with heads outside blocks, such as LHBNC", "0.35")
