@@ -95,7 +95,9 @@ def test_pooling_requests_are_always_private(host, task):
             server.reset_pool()
             before = server.reused()["ram"]
             server.post(path, request)
-            assert server.reused()["ram"] >= before + 128, path
+            assert (after := server.reused())["ram"] >= before + 128, path
+            server.post(path, request | {"cache_salt": "a tenant"})
+            assert server.reused() == after, path
     host.shut_down()
     assert not host.files()
 

@@ -136,6 +136,30 @@ def test_markers_keep_a_request_off_the_disk(server, route):
     assert host.files().keys() > files.keys(), "without a marker, this route does save"
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_tenants_share_nothing_on_any_route(server, route):
+    path, body = ROUTES[route]
+
+    def reused(**salt):
+        server.reset_pool()
+        before = server.reused()["ram"]
+        reply = send(server, path, body(text((route, "tenants"))) | salt)
+        assert reply.status_code == 200, reply.text
+        server.finish_stores()
+        return server.reused()["ram"] - before
+
+    assert reused(cache_salt="acme") < 128
+    assert reused(cache_salt="acme") >= 128
+    assert reused() < 128
+
+
+@pytest.mark.parametrize("path", ["/cohere/v2/chat", "/cohere/v2/chat/render"])
+def test_a_salt_that_we_carry_is_checked_as_vllm_checks_one(server, path):
+    for salt in ("", 7, "a/b"):
+        reply = send(server, path, chat("Hi") | {"cache_salt": salt})
+        assert (reply.status_code, "cache_salt" in reply.text) == (400, True)
+
+
 @pytest.mark.parametrize("junk", ["x", "", 0, 1, [], [{"pendra_private": True}], True, False])
 def test_params_that_are_no_object_get_a_400(server, junk):
     misshapen = {"kv_transfer_params": junk}

@@ -16,8 +16,16 @@ _RUN_BATCH = "vllm.entrypoints.launchers.run_batch"
 
 
 def _guard_http() -> None:
+    from vllm.entrypoints.generate.base.protocol import validate_cache_salt
     from vllm.entrypoints.launchers import app as launcher
+    from vllm.renderers.online_renderer import OnlineRenderer
     from vllm.v1.engine.input_processor import InputProcessor
+
+    def restore_salt(request: Any) -> None:
+        """Cohere's routes drop it, which would put a tenant's copies among everyone's."""
+        if request.cache_salt is None:
+            validate_cache_salt(salt := guard.salt_of_call())
+            request.cache_salt = salt
 
     @wrap(launcher, "init_entrypoints_middleware")
     def add_guard(original: Any, args: Any, app: Any, *rest: Any) -> None:
@@ -27,7 +35,13 @@ def _guard_http() -> None:
     @wrap(InputProcessor, "assign_request_id")
     def attach_verdict(original: Any, request: Any) -> None:
         guard.attach_verdict(request.sampling_params)
+        restore_salt(request)
         original(request)
+
+    @wrap(OnlineRenderer, "render_chat")
+    def salt_rendered(original: Any, self: Any, request: Any, **options: Any) -> Any:
+        restore_salt(request)  # A render route's answer is the body of a later request.
+        return original(self, request, **options)
 
 
 def _guard_offline_calls() -> None:

@@ -3,6 +3,7 @@
 It fails closed: the engine saves a request only if this guard has called it public. It runs on
 the API server's event loop, or in an offline caller's thread. The verdict waits in a ContextVar
 until vLLM numbers the request, goes along in `extra_args`, and is read by `Requests.admit`.
+A tenant's salt is carried too, since some routes drop that as well.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import re
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -24,6 +26,7 @@ from ...rules.markers import MARKER, PARAMS, in_headers, in_query, scan
 
 VERDICT, BEGAN = "pendra_verdict", "pendra_began"  # In the sampling parameters' `extra_args`.
 _call: ContextVar[dict[str, Any] | None] = ContextVar(VERDICT, default=None)
+_http: ContextVar["Inspected | None"] = ContextVar("pendra_http", default=None)
 _opens_object = re.compile(rb"\s*+\{[^\0]").match
 
 
@@ -70,17 +73,22 @@ def _misshapen_params(body: dict[str, Any]) -> bool:
     )
 
 
-class _OnlyParams(msgspec.Struct):
-    kv_transfer_params: dict[str, Any] | None = None
+class _Fields(msgspec.Struct):
+    kv_transfer_params: Any = None
+    cache_salt: Any = None
+
+
+def _field(raw: bytes, name: str) -> Any:
+    """From the top of a body, without building the rest."""
+    try:
+        return getattr(msgspec.json.decode(raw, type=_Fields), name)
+    except (ValueError, RecursionError):  # Unlike vLLM, it takes no NaN or lone surrogate.
+        return _parse(raw).get(name)
 
 
 def _with_marker(raw: bytes) -> bytes:
     """In its right place. It is added as the last key, which wins, and the rest isn't touched."""
-    try:
-        params = msgspec.json.decode(raw, type=_OnlyParams).kv_transfer_params
-    except (ValueError, RecursionError):  # Unlike vLLM, it takes no NaN or lone surrogate.
-        params = _parse(raw).get(PARAMS)
-    params = params if isinstance(params, dict) else {}
+    params = params if isinstance(params := _field(raw, PARAMS), dict) else {}
     if params.get(MARKER) is True:
         return raw
     try:
@@ -95,6 +103,17 @@ class Inspected:
     path: str
     query_string: bytes
     body: bytes | None  # None if it wasn't read.
+
+    @cached_property
+    def salt(self) -> Any:
+        raw = self.body or b""
+        may_have_one = b"cache_salt" in raw or not _opens_object(raw)  # UTF-16 would hide it.
+        return _field(raw, "cache_salt") if may_have_one else None
+
+
+def salt_of_call() -> Any:
+    """The `cache_salt` in the body of this HTTP call, unchecked."""
+    return request.salt if (request := _http.get()) else None
 
 
 def inspect(request: Inspected, marked: bool = False) -> str:
@@ -124,7 +143,7 @@ class MarkerGuard:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        verdict = "private"
+        verdict, request = "private", None
         if scope["type"] == "http" and scope["method"] == "POST" and "/audio/" not in scope["path"]:
             try:
                 body = await Request(scope, receive).body()
@@ -137,8 +156,12 @@ class MarkerGuard:
                 await JSONResponse({"error": error | {"code": 400}}, 400)(scope, receive, send)
                 return
             receive = _replaying(request.body or b"", receive)
-        with with_verdict(verdict == "private"):
-            await self._app(scope, receive, send)
+        token = _http.set(request)
+        try:
+            with with_verdict(verdict == "private"):
+                await self._app(scope, receive, send)
+        finally:
+            _http.reset(token)
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:
