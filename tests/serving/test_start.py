@@ -103,6 +103,21 @@ EngineArgs(model={str(model("llama"))!r}, kv_transfer_config=asked).create_model
 
 
 @pytest.mark.slow
+def test_another_version_that_cannot_even_take_the_flag_says_what_to_install():
+    script = """
+import vllm
+from vllm.engine.arg_utils import EngineArgs
+from vllm.plugins import load_general_plugins
+vllm.__version__ = "0.37.0"
+EngineArgs.add_cli_args = staticmethod(lambda parser, more: parser)
+load_general_plugins()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Upgrade pendra-vllm, or go back with" in done.stdout + done.stderr
+
+
+@pytest.mark.slow
 def test_the_offline_example_hits_ram_and_keeps_its_private_prompt_off_the_disk(host):
     command = [sys.executable, ROOT / "examples" / "offline.py", model("llama")]
     options = {"dtype": "float32", "block_size": 32, "kv_cache_memory_bytes": 10**8}

@@ -137,8 +137,9 @@ def register() -> None:
     try:
         _add_flag()
         _prepare_configs()
-        if arguments.is_supported():  # Otherwise the wraps above refuse, if it is ever asked for.
+        if not arguments.version_problem():  # Or the wraps above refuse, if it is ever asked for.
             _register_connector()
             _refuse_snapshots()
     except (ImportError, Mismatch) as error:  # vLLM must still start for those who don't ask.
-        logging.getLogger("vllm.pendra").warning("The pendra connector is unavailable: %s", error)
+        problem = arguments.version_problem() or error
+        logging.getLogger("vllm.pendra").warning("The pendra connector is unavailable: %s", problem)

@@ -26,17 +26,19 @@ _OURS = {"spec_name": "PendraSpec", "offload_prompt_only": False}
 _ALLOWED = {*_OURS, "access_mode", DENSITY, SPLITS, PORT, SAVE_SPLIT}
 
 
-def is_supported() -> bool:
-    return versions.is_supported(vllm.__version__)
+def version_problem() -> str | None:
+    if versions.is_supported(vllm.__version__):
+        return None
+    return (
+        f"{versions.describe_support()}, and this is vLLM {vllm.__version__}. "
+        f"{versions.what_to_install(vllm.__version__)} "
+        "Until then, vLLM serves as usual if you leave the pendra connector out."
+    )
 
 
 def check_version() -> None:
-    if not is_supported():
-        raise ValueError(
-            f"{versions.describe_support()}, and this is vLLM {vllm.__version__}. "
-            f"{versions.what_to_install(vllm.__version__)} "
-            "Until then, vLLM serves as usual if you leave the pendra connector out."
-        )
+    if problem := version_problem():
+        raise ValueError(problem)
 
 
 def complete_transfer_config(fields: dict[str, Any]) -> None:
