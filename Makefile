@@ -2,8 +2,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 OLDER_VLLM := 0.34.0 0.35.0
 NEWEST_VLLM := 0.36.0
-# Another folder than .venv keeps the release that it was set up with.
-VLLM := $(or $(if $(filter-out .venv,$(VENV)),$(shell cat $(VENV)/.vllm 2>/dev/null)),$(NEWEST_VLLM))
+# Another folder than .venv keeps the release that it was set up with, and has no default.
+VLLM := $(if $(filter .venv,$(VENV)),$(NEWEST_VLLM),$(shell cat $(VENV)/.vllm 2>/dev/null))
 RIG := tests/support/cpu-rig
 LMCACHE := build/lmcache
 UV_VERSION := 0.14.0
@@ -21,6 +21,7 @@ $(BIN)/uv:
 
 # Rewritten only when the release changes, so that make then installs it.
 $(VENV)/.vllm: FORCE | $(BIN)/uv
+	$(if $(VLLM),,$(error Say which vLLM $(VENV) is for, as in VLLM=$(NEWEST_VLLM)))
 	@echo $(VLLM) | cmp -s - $@ || echo $(VLLM) > $@
 FORCE:
 

@@ -18,6 +18,8 @@ HASHING = (
     "vllm.v1.request.Request.update_block_hashes",
     "vllm.utils.hashing.get_hash_fn_by_name",
     "vllm.multimodal.hasher.MultiModalHasher.hash_kwargs",
+    "vllm.multimodal.processing.inputs.ProcessorInputs.get_mm_hashes",
+    "vllm.v1.engine.input_processor.InputProcessor._get_mm_identifier",
 )
 ROOTS = CONFIG, *REQUESTS, VARIABLES, CORE, *HASHING
 
