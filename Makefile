@@ -8,8 +8,8 @@ RIG := tests/support/cpu-rig
 LMCACHE := build/lmcache
 UV_VERSION := 0.14.0
 
-.PHONY: setup install models demo test test-all test-version test-versions check-vllm lint
-.PHONY: bench bench-shared bench-host bench-gpu bench-parts clean
+.PHONY: setup install models slow-setup demo test test-all test-version test-versions check-vllm
+.PHONY: lint bench bench-shared bench-host bench-gpu bench-parts clean
 
 setup: $(VENV)/.ready
 
@@ -50,18 +50,22 @@ test: models
 	  $(BIN)/python -m pytest -m 'not slow' $(QUICK:%=--ignore=%); status=$$?; \
 	  wait $$! || status=1; cat build/quick-tests.log; exit $$status
 
-test-all: models
+slow-setup: models
 	$(BIN)/uv pip install --python $(BIN)/python --group slow-tests
+
+test-all: slow-setup
 	$(BIN)/python -m pytest
 
 # What depends most on vLLM's release, slow tests too.
 BY_RELEASE := tests/layouts \
+  tests/deployment/test_hosts.py::test_split_prefill_and_decode_beside_nixl \
   $(addprefix tests/unit/test_,key_fields.py older_releases.py) \
   $(addprefix tests/serving/test_,main_job.py spilling.py private_routes.py stale_keys.py \
+    'ownership.py::test_pooling_requests_are_always_private[embed]' \
     faults.py::test_a_storm_with_the_keeper_killed_and_frozen \
     races.py::test_a_load_that_fails_after_its_head_landed_leaves_no_nan_behind \
     strict_card.py::test_the_gpu_runner_zeroes_no_block_before_its_store_is_fenced)
-test-version: models
+test-version: slow-setup
 	$(BIN)/python -m pytest -q $(BY_RELEASE)
 
 test-versions:

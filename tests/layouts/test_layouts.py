@@ -2,7 +2,7 @@
 
 import random
 import threading
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 
@@ -179,11 +179,33 @@ def test_a_layout_that_cannot_be_copied_is_refused_at_start(host, start, case, e
     [
         (dict(layout="LHBNC", layers=FULL), "LHBNC"),
         (CASES["LBHNC"] | dict(extra={"access_mode": "read"}), "access_mode"),
+        (CASES["hybrid-rows"] | dict(unit=4), "--prefix-match-unit"),
     ],
 )
 def test_what_is_unsafe_on_this_release_is_refused_by_name(host, start, case, named):
     with pytest.raises(ValueError, match=f"{named}.*Upgrade to vLLM 0.35"), start(**case):
         pass
+
+
+def test_a_process_checkpoint_is_refused(host, start):
+    """Not through a server, since it needs sleep mode, which a CPU lacks."""
+    from vllm.v1.engine.core import CheckpointState, EngineCoreProc
+
+    with start(**CASES["LBHNC"]) as engine:
+        core = Mock(scheduler=engine.scheduler, _checkpoint_state=CheckpointState.RUNNING)
+        core.model_executor.is_sleeping = False
+        assert "does not support process checkpoints" in EngineCoreProc.checkpoint_prepare(core)
+
+
+@before("0.36")
+def test_of_prefill_context_ranks_with_the_same_kv_only_the_first_reports(host, start):
+    with (
+        start(**CASES["LBHNC"]) as engine,
+        patch.object(engine.parallel[0], "prefill_context_parallel_size", 2),
+        patch("vllm.distributed.parallel_state._PCP") as group,
+    ):
+        for group.rank_in_group in (0, 1):
+            assert (engine.workers[0].get_handshake_metadata() is None) == group.rank_in_group
 
 
 @pytest.mark.parametrize("name", ["LBHNC", "LBHNC-unequal", "hybrid-rows"])

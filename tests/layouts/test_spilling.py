@@ -211,7 +211,7 @@ def test_engines_that_serve_each_others_turns_keep_finding_them_with_ram_full(ho
 PARTIAL_TAILS = dict(layout="LBHNC", layers=FULL + layers(3, "state", size=5000), unit=4)
 
 
-@needs("0.35", "only whole blocks are stored")
+@needs("0.35", "it is refused")
 def test_with_ram_full_a_partial_block_hits_and_the_rest_of_it_stays_private(host, start):
     with start(**PARTIAL_TAILS) as engine:
         fit_ram(host, engine, 150, mode="memory+nvme")

@@ -29,6 +29,7 @@ from ..identity.namespace import WorkerReport
 from ..telemetry.metrics import DEFINITIONS, KeeperMetrics
 from . import core, worker
 from .identity import traits
+from .older.handshake import ask_every_child_034, is_twin
 from .older.scheduler import Scheduler034, Scheduler035
 from .older.worker import check_pool_034
 from .release import since
@@ -78,6 +79,8 @@ class PendraConnector(Connector):
         complete_transfer_config(vars(vllm_config.kv_transfer_config))
         self._configs = vllm_config, kv_cache_config
         self._offloading = build_offloading_config(*self._configs)
+        if not since("0.35"):
+            ask_every_child_034()
         if role == KVConnectorRole.SCHEDULER:
             core.watch_core()
             kind = Scheduler if since("0.36") else Scheduler035 if since("0.35") else Scheduler034
@@ -90,11 +93,11 @@ class PendraConnector(Connector):
     def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> OffloadPromMetrics:
         return _Metrics(*args, **kwargs)
 
-    def get_handshake_metadata(self) -> WorkerReport:
+    def get_handshake_metadata(self) -> WorkerReport | None:
         report = self.worker.start(worker.find_runtime)  # By now, its keeper knows of it.
         with contextlib.suppress(OSError):
             worker.starting.close()
-        return report
+        return report if since("0.36") or not is_twin(self._configs[0].parallel_config) else None
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)

@@ -17,6 +17,7 @@ from ..connector.jobs import StoreBatch
 from ..connector.scheduler.engine_core import Core
 from ..connector.scheduler.session import EngineSession
 from ..telemetry.events import Events
+from .release import since
 from .wraps import require, wrap
 
 # vLLM makes these itself, some at each probe of its health. Any other call may change the weights.
@@ -154,6 +155,15 @@ def watch_core() -> None:
         if session := _session_of(self):
             session.requests.adapters.removed(lora_id)
         return original(self, lora_id)
+
+    if not since("0.36"):  # From then on, vLLM refuses it itself.
+
+        @wrap(EngineCoreProc, "checkpoint_prepare")
+        def refuse(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+            """The checkpoint could hold the RAM tier, with its private copies."""
+            if _session_of(self):
+                return "PendraConnector does not support process checkpoints"
+            return original(self, *args, **kwargs)
 
 
 def watch_pool(pool: BlockPool, session: EngineSession) -> None:

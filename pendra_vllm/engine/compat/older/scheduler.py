@@ -99,9 +99,10 @@ class Scheduler034(Scheduler035):
         require(self, "_jobs _block_id_to_pending_jobs _current_batch_jobs_to_flush")
         if "access_mode" in self.session.offloading.extra_config:
             raise unsupported("access_mode in kv_connector_extra_config", "0.35")
-        # A partial block's key may name tokens past its end, and two at once end the engine.
-        self.config = self.config._replace(supports_partial_tail=False)
-        self.manager.block_keys.allow_partial_tails(False)
+        # Its pool then gives a whole block's hash to a state from the middle of that block.
+        groups, unit = self.config.kv_group_configs, self.config.tokens_per_hash
+        if any(group.requires_cow_source and group.tokens_per_block > unit for group in groups):
+            raise unsupported("a hybrid that matches partial blocks (--prefix-match-unit)", "0.35")
 
         @wrap(self, "_final_swa_alignment_blocks")
         def never_look_back(original: Any, group_config: Any) -> None:
