@@ -1,5 +1,6 @@
 """Installing as a user does: outside the checkout, into an environment that has vLLM."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -50,7 +51,7 @@ def test_the_wheel_is_pure_and_holds_every_file_of_the_package(source, wheel):
 
 def environment_with_vllm(folder):
     """It sees this one's packages but ours through links, which pip would never write through."""
-    run(sys.executable, "-m", "venv", folder)
+    run(sys.executable, "-m", "venv", "--without-pip", folder)  # It borrows that too.
     (links := folder / "borrowed").mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if not entry.name.startswith("pendra"):
@@ -71,6 +72,7 @@ def test_it_installs_beside_vllm_and_does_its_job(
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     host.env.pop("PYTHONPATH", None)
+    monkeypatch.setenv("PIP_CONSTRAINT", os.devnull)  # A host's own could rule this vLLM out.
     programs = host.programs = environment_with_vllm(tmp_path / "environment")
     if route == "git":
         clone = shutil.copytree(source, tmp_path / "clone")
@@ -79,7 +81,7 @@ def test_it_installs_beside_vllm_and_does_its_job(
     pip = programs / "python", "-m", "pip"
     before = set(run(*pip, "list", "--format=freeze").split())
     assert f"vllm=={version('vllm')}" in before
-    place = wheel.as_uri() if route == "wheel" else f"git+file://{clone}"
+    place = wheel.as_uri() if route == "wheel" else f"git+file://localhost{clone}"
     run(*pip, "install", f"pendra-vllm[vllm,valkey,mooncake] @ {place}")
     (added,) = set(run(*pip, "list", "--format=freeze").split()) ^ before
     assert added.replace("_", "-").startswith("pendra-vllm==")
