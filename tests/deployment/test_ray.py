@@ -91,6 +91,9 @@ def test_an_engines_variables_hold_under_ray(host, tmp_path, cluster, flags, eng
             host.settle()
             server.reset_pool()
             assert server.complete(tokens, headers).reused == 1024
+        server.post("/sleep")  # Unless our wraps reach the actors, this erases the copies.
+        server.post("/wake_up")
+        assert server.complete(tokens, headers).reused == 1024
         status = host.settle()
         assert len(status.engines) == engines
         assert status.tiers["ram"].held_bytes >= engines * 1024 * 4096

@@ -44,3 +44,20 @@ def test_an_override_that_would_never_be_called_is_refused():
     for name, named in (("_sleep", "is missing"), ("sleep", "takes")):
         with pytest.raises(Mismatch, match=f"Core.{name} {named}"):
             require_overridden(ours, name)
+
+
+@pytest.mark.slow
+def test_a_wrap_reaches_a_ray_actor_whose_class_came_first():
+    ray = pytest.importorskip("ray")
+
+    class Base:
+        def step(self, count):
+            return count
+
+    class Actor(Base):
+        pass
+
+    actor = ray.remote(Actor).__ray_metadata__.modified_class()
+    called_remotely = actor.step  # Ray looks each method up once.
+    wrap(Base, "step")(lambda original, self, count: original(self, count) + 1)
+    assert actor.step(1) == called_remotely(1) == 2

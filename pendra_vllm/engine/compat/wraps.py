@@ -11,6 +11,7 @@ from typing import Any
 import vllm
 
 _PLAIN = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+_IMPLIED = "self", "cls", "_ray_trace_ctx"  # Ray adds the last to all that an actor inherits.
 
 
 class Mismatch(ValueError):
@@ -41,7 +42,7 @@ def _require_parameters(owner: object, name: str, theirs: Any, ours: Any, skip: 
     every = list(inspect.signature(ours).parameters.values())[skip:]
     named = [parameter.name for parameter in every if parameter.kind in _PLAIN]
     given = inspect.signature(theirs).parameters
-    found, named = ([x for x in names if x not in ("self", "cls")] for names in (given, named))
+    found, named = ([x for x in names if x not in _IMPLIED] for names in (given, named))
     if found and all(given[name].kind not in _PLAIN for name in found):
         return  # Another plugin's wrap, which passes all on.
     if named != (found if all(x.kind in _PLAIN for x in every) else found[: len(named)]):
@@ -54,6 +55,16 @@ def require_overridden(kind: type, names: str) -> None:
     require(parent, names)
     for name in names.split():
         _require_parameters(parent, name, getattr(parent, name), getattr(kind, name), 0)
+
+
+def _reach_ray_actors(owner: type, name: str, original: object, routed: object) -> None:
+    """Ray gives an actor's class a shim for each method, which still holds the original."""
+    for kind in type.__subclasses__(owner):
+        if hasattr(kind, "__ray_actor_class__"):
+            for cell in getattr(vars(kind).get(name), "__closure__", None) or ():
+                if cell.cell_contents is original:
+                    cell.cell_contents = routed
+        _reach_ray_actors(kind, name, original, routed)
 
 
 def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -73,5 +84,7 @@ def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
 
         vars(routed)["is_pendras"] = True
         setattr(owner, name, type(found)(routed) if is_bound else routed)
+        if isinstance(owner, type):
+            _reach_ray_actors(owner, name, original, routed)
 
     return install
