@@ -57,9 +57,9 @@ def require_overridden(kind: type, names: str) -> None:
         _require_parameters(parent, name, getattr(parent, name), getattr(kind, name), 0)
 
 
-def _reach_ray_actors(owner: type, name: str, original: object, routed: object) -> None:
+def _reach_ray_actors(owner: Any, name: str, original: object, routed: object) -> None:
     """Ray gives an actor's class a shim for each method, which still holds the original."""
-    for kind in type.__subclasses__(owner):
+    for kind in owner.__subclasses__():
         if hasattr(kind, "__ray_actor_class__"):
             for cell in getattr(vars(kind).get(name), "__closure__", None) or ():
                 if cell.cell_contents is original:
