@@ -332,3 +332,17 @@ def test_a_marker_planted_anywhere_in_a_valid_body_holds(noise, field, marks, ra
     text = write(body, random)
     json.loads(text)
     assert verdict(text) == ("private" if marks else "public")
+
+
+@pytest.mark.parametrize(
+    ("body", "salt"),
+    [
+        (b'{"cache_salt": "a", "unread": NaN}', "a"),
+        (b'{"cache\\u005fsalt": "a"}', "a"),
+        ('{"cache_salt": "a"}'.encode("utf-16"), "a"),
+        (b'{"messages": [{"cache_salt": "a"}]}', None),
+        (b"--form\r\ncache_salt", None),
+    ],
+)
+def test_a_salt_is_read_from_a_body_as_vllm_would(body, salt):
+    assert Inspected("/cohere/v2/chat", b"", body).salt == salt

@@ -18,7 +18,7 @@ _RUN_BATCH = "vllm.entrypoints.launchers.run_batch"
 def _guard_http() -> None:
     from vllm.entrypoints.generate.base.protocol import validate_cache_salt
     from vllm.entrypoints.launchers import app as launcher
-    from vllm.renderers.online_renderer import OnlineRenderer
+    from vllm.entrypoints.scale_out.render.serving import ServingRender
     from vllm.v1.engine.input_processor import InputProcessor
 
     def restore_salt(request: Any) -> None:
@@ -38,10 +38,10 @@ def _guard_http() -> None:
         restore_salt(request)
         original(request)
 
-    @wrap(OnlineRenderer, "render_chat")
-    def salt_rendered(original: Any, self: Any, request: Any, **options: Any) -> Any:
-        restore_salt(request)  # A render route's answer is the body of a later request.
-        return original(self, request, **options)
+    @wrap(ServingRender, "render_chat_request")
+    def salt_rendered(original: Any, self: Any, request: Any, *rest: Any, **options: Any) -> Any:
+        restore_salt(request)  # Its answer is the body of a later request.
+        return original(self, request, *rest, **options)
 
 
 def _guard_offline_calls() -> None:

@@ -107,8 +107,8 @@ class Inspected:
     @cached_property
     def salt(self) -> Any:
         raw = self.body or b""
-        may_have_one = b"cache_salt" in raw or not _opens_object(raw)  # UTF-16 would hide it.
-        return _field(raw, "cache_salt") if may_have_one else None
+        may_hide_one = b"\\u00" in raw or not _opens_object(raw)  # In escapes, or in UTF-16.
+        return _field(raw, "cache_salt") if may_hide_one or b"cache_salt" in raw else None
 
 
 def salt_of_call() -> Any:

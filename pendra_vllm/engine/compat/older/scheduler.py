@@ -102,7 +102,8 @@ class Scheduler034(Scheduler035):
         # Its pool then gives a whole block's hash to a state from the middle of that block.
         groups, unit = self.config.kv_group_configs, self.config.tokens_per_hash
         if any(group.requires_cow_source and group.tokens_per_block > unit for group in groups):
-            raise unsupported("a hybrid that matches partial blocks (--prefix-match-unit)", "0.35")
+            causes = "--prefix-match-unit, or a draft model with smaller blocks"
+            raise unsupported(f"a hybrid that matches partial blocks ({causes})", "0.35")
 
         @wrap(self, "_final_swa_alignment_blocks")
         def never_look_back(original: Any, group_config: Any) -> None:
