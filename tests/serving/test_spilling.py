@@ -60,6 +60,7 @@ def test_a_system_prompt_in_steady_use_stays_on_disk_and_is_read_ahead(host):
             server.complete(others[0])
             server.complete(system + prompt(time.monotonic(), 5), max_tokens=1)
         host.run("config", "set", "ttl", "1h")
+        server.complete(others[0])  # Its files may have expired just before.
         cold = server.complete(question := system + prompt("question", 5))
         assert host.settle().evictions["disk"]["expired"] >= 2 * HIT // 32
     host.stop_keeper()
