@@ -98,10 +98,13 @@ def test_a_window_is_never_stored_from_blocks_reused_before_a_reset(on_card, ret
     """vLLM resets a connector even where running requests keep it from resetting its pool."""
     with on_card("LBHNC-unequal", retention=retention) as engine:
         with room_for_one(engine):
-            request = engine.add(tokens := prompt("reset", 69), max_tokens=100)
+            request = engine.add(tokens := prompt("reset", 69), max_tokens=120)
             eventually(lambda: engine.step() and request.num_output_tokens > 50)
-            other = engine.add(prompt("takes the window's blocks", 100))
-            eventually(lambda: engine.step() and other.is_finished())
+            for number in range(3):  # They take the blocks that its window has left.
+                other = engine.add(prompt(f"reset {number}", 40))
+                while not other.is_finished():
+                    engine.step()
+            assert not request.is_finished()
             assert not engine.scheduler.reset_prefix_cache(reset_connector=True)
             engine.come_to_rest()
         assert reused_by(engine, [tokens])[0] in (0, 64)
