@@ -83,7 +83,8 @@ def test_a_system_prompt_in_steady_use_stays_on_disk_and_is_read_ahead(host):
             eventually(lambda: server.metrics()["vllm:num_requests_running"])
             waiting = threads.submit(server.complete_from, others[0])
             eventually(lambda: held() >= (600 // 32 * 2 + 32) * MIB)
-            eventually(lambda: server.metrics()["vllm:num_requests_waiting_by_reason:capacity"])
+            has_no_blocks_yet = "vllm:num_requests_kv_fetch_by_stage:waiting_to_start"
+            eventually(lambda: server.metrics()[has_no_blocks_yet])
             assert not ahead.done()
             assert waiting.result()[1] == {"disk": HIT}
 
