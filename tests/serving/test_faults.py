@@ -271,10 +271,21 @@ def test_kill_9_leaves_nothing_behind_and_what_was_saved_is_found(host, rounds):
     assert not [name for name in set(os.listdir("/dev/shm")) - in_dev_shm if "pendra" in name]
 
 
+# This table has a fixed size, but gets its pages as keys arrive, which can take minutes.
+SEEN_IN_USE = """
+from pendra_vllm.tiers.seen import KEYS, SERIALS, Seen
+def touch(self, init=Seen.__init__):
+    init(self)
+    self.used(range(0, KEYS, 512), SERIALS)
+Seen.__init__ = touch
+"""
+
+
 @pytest.mark.slow
 def test_memory_and_descriptors_stay_flat_for_ten_minutes(host):
     host.run("config", "set", "ram", "16MiB")
     host.run("config", "set", "disk_cap", "48MiB")
+    host.start_keeper(before=SEEN_IN_USE)
     with Server(host, model("llama"), *SMALL_POOL) as server:
         processes = {"keeper": host.keeper(), "api server": server.process}
         (processes["engine"],) = [p for p in server.process.children() if segments_mapped_by(p)]
