@@ -51,10 +51,10 @@ class Row:
     ask: object = ask_text
     quick: bool = False
 
-    def serve(self, host):
+    def serve(self, host, *more):
         flags = self.flags.replace(": ", ":").replace(", ", ",").split()
         options = {"env": self.env, "plain": self.plain, "engines": self.engines}
-        return Server(host, model(self.model), *flags, **options)
+        return Server(host, model(self.model), *flags, *more, **options)
 
 
 ROWS = {

@@ -101,10 +101,10 @@ def test_ready_processed_pictures_are_told_apart_under_one_hash(host):
         server.post("/inference/v1/generate", rendered(server, colour))
         return sum(server.reused().values()) - before
 
-    with ROWS["multimodal"].serve(host) as server:
+    with ROWS["multimodal"].serve(host, "--enable-scale-out") as server:
         assert reused(server, "red") == 0
         assert reused(server, "green") <= 32, "only the text before the picture"
         host.settle()
-    with ROWS["multimodal"].serve(host) as server:
+    with ROWS["multimodal"].serve(host, "--enable-scale-out") as server:
         assert reused(server, "blue") <= 32
         assert reused(server, "red") > 190
