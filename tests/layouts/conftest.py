@@ -1,12 +1,15 @@
 import contextlib
 import gc
 import os
+import threading
 from unittest.mock import patch
 
 import pytest
 
 from pendra_vllm.admin.clear import clear
 from pendra_vllm.ipc.protocol import Clear
+
+from ..support.host import eventually
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +36,18 @@ def host(harness, shared_host):
     return shared_host
 
 
+def clients():
+    return {thread for thread in threading.enumerate() if thread.name == "pendra-client"}
+
+
 @pytest.fixture(scope="module")
 def start(harness):
     @contextlib.contextmanager
     def start(**case):
         with contextlib.ExitStack() as stack:
+            # One that outlives its engine, or a refused start, would keep starting keepers.
+            before = clients()
+            stack.callback(eventually, lambda: clients() <= before, what="the clients' end")
             yield harness.Engine(stack, **case)
 
     return start

@@ -85,7 +85,8 @@ class PendraConnector(Connector):
             core.watch_core()
             kind = Scheduler if since("0.36") else Scheduler035 if since("0.35") else Scheduler034
             session = EngineSession(*self._configs, self._offloading, traits(), kind.manager_class)
-            self.connector_scheduler = self.side = kind(session, *self._configs)
+            with session.starting():
+                self.connector_scheduler = self.side = kind(session, *self._configs)
         else:
             self.worker = WorkerSide(*self._configs, worker.loading, traits())
 
@@ -100,11 +101,12 @@ class PendraConnector(Connector):
         return report if since("0.36") or not is_twin(self._configs[0].parallel_config) else None
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
-        super().bind_kv_cache_manager(kv_cache_manager)
-        self.side.bind_pool(kv_cache_manager)
-        core.watch_pool(kv_cache_manager.block_pool, self.side.session)
-        if events := self.side.session.events:
-            core.filter_pool_events(kv_cache_manager, events)
+        with self.side.session.starting():
+            super().bind_kv_cache_manager(kv_cache_manager)
+            self.side.bind_pool(kv_cache_manager)
+            core.watch_pool(kv_cache_manager.block_pool, self.side.session)
+            if events := self.side.session.events:
+                core.filter_pool_events(kv_cache_manager, events)
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         require_overridden(_PoolDescriber, "_init_worker")

@@ -310,6 +310,14 @@ class EngineSession:
             except KeeperError as error:
                 logger.warning("Pendra couldn't give RAM back first: %s.", error)
 
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """vLLM never shuts down a connector that refused to start, and its process may live on."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.close)
+            yield
+            stack.pop_all()
+
     def close(self) -> None:
         self._closing.set()
         with self.reporting:
