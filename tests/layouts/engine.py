@@ -14,11 +14,11 @@ from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpe
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from pendra_vllm.engine.compat.identity import traits
-from pendra_vllm.engine.compat.release import since
 
 from ..support import engine
 from ..support.engine import BLOCK
 from ..support.models import model
+from ..support.releases import since
 
 POOL_BLOCKS = 72
 

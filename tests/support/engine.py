@@ -23,11 +23,11 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from pendra_vllm.engine.compat import worker as start
 from pendra_vllm.engine.compat.connector import PendraConnector
-from pendra_vllm.engine.compat.release import since
 from pendra_vllm.engine.frontend import guard
 from pendra_vllm.engine.identity.weights import LoadedWeights
 
 from .host import eventually
+from .releases import since
 
 BLOCK = 16
 _ids = itertools.count()

@@ -23,7 +23,6 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request
 
 from pendra_vllm.engine.compat.identity import traits
-from pendra_vllm.engine.compat.release import since
 from pendra_vllm.engine.identity import adapters
 from pendra_vllm.engine.identity.namespace_inputs import (
     VARIABLE_DEFAULTS,
@@ -34,6 +33,7 @@ from pendra_vllm.engine.identity.request_inputs import name_rendered_media, unha
 from pendra_vllm.rules.keys import digest_of
 
 from ..support.models import model
+from ..support.releases import since
 
 # A field that the namespace names outright is in no list: the test finds it by changing it.
 # A nested config in a list stands for all of its fields.
