@@ -51,6 +51,16 @@ def test_writes_keep_within_the_days_budget_across_a_restart(host):
         assert host.settle().disk_written_bytes == 0
 
 
+def test_an_ended_requests_blocks_are_written_without_waiting_for_more(host):
+    host.start_keeper(
+        before="import pendra_vllm.keeper.cache.write_behind as w\nw.GATHER_SECONDS = 1e6"
+    )
+    with Borrower(host) as engine:
+        engine.store_after_the_end(keys_of("ended", 100))  # In two leases.
+        eventually(lambda: host.status().disk_written_bytes >= 100 * BLOCK)
+    assert len(host.files()) == 1
+
+
 def test_a_prompt_longer_than_the_cap_keeps_its_head(host):
     host.home.write_setting("disk_cap", "16MiB")
     host.start_keeper()

@@ -62,26 +62,24 @@ class Borrower:
 
     def store(self, keys, private=False, salt=None):
         tag = next(self._tags)
+        self._fill(keys, Reach.PRIVATE if private else Reach.ANY, tag, salt, p.Cause.IN_USE)
+        self.use(keys, private, tag, reused=0)
+
+    def store_after_the_end(self, keys):
+        """As when RAM is full: the blocks stay in the pool, until the disk asks for them."""
+        ended = p.RequestEnded(keys, Reach.ANY, next(self._tags), 0, True, pooled=b"\1" * len(keys))
+        assert len(self.connection.call(ended, p.Wanted).places) == len(keys)
+        self._fill(keys, Reach.ANY, ended.tag, None, p.Cause.WRITE)
+
+    def _fill(self, keys, reach, tag, salt, cause):
         for first in range(0, len(keys), 64):
             part = keys[first : first + 64]
-            lease, answer = self.connection.request(
-                p.Reserve(
-                    [
-                        p.Span(
-                            part,
-                            Reach.PRIVATE if private else Reach.ANY,
-                            tag,
-                            first,
-                            salt_digest(salt),
-                        )
-                    ]
-                )
-            )
+            span = p.Span(part, reach, tag, first, salt_digest(salt), cause)
+            lease, answer = self.connection.request(p.Reserve([span]))
             if isinstance(grant := answer.result(20), p.Granted):
                 for content, memory, offset in self._slots(part, grant):
                     memory[offset : offset + BLOCK] = content
                 self.connection.call(p.Release(lease, True), p.Done)
-        self.use(keys, private, tag, reused=0)
 
     def use(self, keys, private=False, tag=0, reused=None, worked=False):
         self.connection.notify(

@@ -79,13 +79,15 @@ class Admission:
         # With no RAM to wait in, or no word of a request's end, it is now or never.
         can_wait, writers = self._ram.limit and not pool.spans_hosts, self.writers_for(peer)
         take_all = [x.store.name for x in writers if not (can_wait and x.ration.binds)]
-        table = self._history.table
+        table, complete = self._history.table, list[int]()
         for span, blocks in spans:
             reach, uses = peer.reach(span.reach), self._history.by_tag.get(span.tag)
             for block in blocks:
                 block.stored_for(reach)
             if span.cause or (uses and uses[0].used_at >= asked_at):
                 parts = self._rank(span, blocks, filled)
+                is_last = uses and span.position + len(span.keys) >= uses[-1].end
+                complete += [span.tag] if is_last and span.cause is Cause.WRITE else []
             else:
                 in_use += blocks
                 parts = [(take_all, UNKNOWN, slice(0, None))]
@@ -97,6 +99,7 @@ class Admission:
                     offers[name] += bound
         for writer in writers:
             writer.offer(pool, offers[writer.store.name])
+            writer.close(complete)
         self._ram.touch([block for block in in_use if not block.dropped])
 
     def _rank(

@@ -85,7 +85,7 @@ class WriteBehind:
                 continue
             run = self._gathering.get(tag)
             if run is None or run.pool is not pool or position < run.position:
-                self._close([tag])
+                self.close([tag])
                 run = PendingRun(self, pool, tag, position, chance, self._clock())
                 self._gathering[tag] = run
             block.set_lapsed(False)
@@ -94,9 +94,10 @@ class WriteBehind:
             self._pending.add(block)
             self._backlog += pool.block_bytes
             if len(run.blocks) >= most:
-                self._close([tag])
+                self.close([tag])
 
-    def _close(self, tags: Iterable[int]) -> None:
+    def close(self, tags: Iterable[int]) -> None:
+        """Queues these requests' runs, without waiting for more of their blocks."""
         for tag in list(tags):
             if run := self._gathering.pop(tag, None):
                 bisect.insort(self._queue, run, key=lambda run: (-run.chance, run.position))
@@ -104,19 +105,19 @@ class WriteBehind:
 
     def finish(self, tag: int, namespace: str, keys: list[bytes]) -> None:
         """A request has ended. Its runs count as used once the last of them is written."""
-        self._close([tag])
+        self.close([tag])
         self.store.touch(namespace, keys)
         if tag in self._closed_runs:
             self._finished[tag] = namespace, keys
 
     def drop_backlog(self) -> None:
         """Frees the slots of all that isn't being written."""
-        self._close(self._gathering)
+        self.close(self._gathering)
         while self._queue:
             self._skip(self._queue.pop(), "backlog")
 
     def cancel(self, erasure: Erasure) -> None:
-        self._close(self._gathering)
+        self.close(self._gathering)
         for run in [x for x in self._queue if erasure.matches(x.pool.layout, x.blocks[0].salt)]:
             self._queue.remove(run)
             self.retire(run)
@@ -129,7 +130,7 @@ class WriteBehind:
         while oldest := next(iter(self._gathering.values()), None):
             if not hurry and now - oldest.opened_at < GATHER_SECONDS:
                 break
-            self._close([oldest.tag])
+            self.close([oldest.tag])
         bound = max(min(self._ram.tenant_limit // 2, MAX_BACKLOG), self._ram.buffer)
         bound = int(bound * self.store.backlog_share)
         while self._queue and (self._backlog > bound or len(self._queue) > MAX_PENDING_RUNS):
