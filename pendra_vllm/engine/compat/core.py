@@ -70,13 +70,14 @@ def watch_core() -> None:
     @wrap(EngineCore, "_set_kv_connector_handshake_metadata")
     def meet_core(original: Any, self: Any) -> None:
         if (session := _session_of(self)) and session.core is None:  # Again after each wake-up.
-            require(self.scheduler, "kv_event_publisher connector_prefix_cache_stats")
-            is_local = isinstance(executor := self.model_executor, UniProcExecutor)
-            require(executor, "sleeping_tags" + " driver_worker" * is_local)
-            require(self, "input_queue" * isinstance(self, EngineCoreProc))
-            if hasattr(model := (core := Core(self)).own_model(), "load_weights"):
-                _watch_model(model, session)
-            session.bind(core, partial(core.call_workers, _save_here))
+            with session.starting():
+                require(self.scheduler, "kv_event_publisher connector_prefix_cache_stats")
+                is_local = isinstance(executor := self.model_executor, UniProcExecutor)
+                require(executor, "sleeping_tags" + " driver_worker" * is_local)
+                require(self, "input_queue" * isinstance(self, EngineCoreProc))
+                if hasattr(model := (core := Core(self)).own_model(), "load_weights"):
+                    _watch_model(model, session)
+                session.bind(core, partial(core.call_workers, _save_here))
         original(self)
 
     @wrap(EngineCore, "_finish_pause")
