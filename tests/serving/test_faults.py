@@ -235,6 +235,7 @@ def segments_mapped_by(process):
     return Path(f"/proc/{process.pid}/maps").read_text().count("memfd:pendra-kv")
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("rounds", [1, pytest.param(5, marks=pytest.mark.slow)])
 def test_kill_9_leaves_nothing_behind_and_what_was_saved_is_found(host, rounds):
     host.run("config", "set", "ram", "256MiB")
@@ -271,9 +272,14 @@ def test_kill_9_leaves_nothing_behind_and_what_was_saved_is_found(host, rounds):
     assert not [name for name in set(os.listdir("/dev/shm")) - in_dev_shm if "pendra" in name]
 
 
-# This table has a fixed size, but gets its pages as keys arrive, which can take minutes.
-SEEN_IN_USE = """
+# The keeper's records of the latest requests and keys are bounded, but take up to hours to fill.
+FULL_RECORDS = """
+from pendra_vllm.ipc import protocol
+from pendra_vllm.keeper.cache import admission
+from pendra_vllm.tiers import history
 from pendra_vllm.tiers.seen import KEYS, SERIALS, Seen
+protocol.REMEMBERED_REQUESTS = admission.REMEMBERED_SPANS = 256
+history.USES = 1024
 def touch(self, init=Seen.__init__):
     init(self)
     self.used(range(0, KEYS, 512), SERIALS)
@@ -285,7 +291,7 @@ Seen.__init__ = touch
 def test_memory_and_descriptors_stay_flat_for_ten_minutes(host):
     host.run("config", "set", "ram", "16MiB")
     host.run("config", "set", "disk_cap", "48MiB")
-    host.start_keeper(before=SEEN_IN_USE)
+    host.start_keeper(before=FULL_RECORDS)
     with Server(host, model("llama"), *SMALL_POOL) as server:
         processes = {"keeper": host.keeper(), "api server": server.process}
         (processes["engine"],) = [p for p in server.process.children() if segments_mapped_by(p)]
@@ -300,6 +306,7 @@ def test_memory_and_descriptors_stay_flat_for_ten_minutes(host):
         evictions = host.status().evictions
         print(dict(storm.counts), len(samples), evictions)
         assert min(evictions["ram"]["full"], evictions["disk"]["full"]) > 1000
+    grown = []
     for name in processes:
         early = [usage[name] for elapsed, usage in samples if 120 < elapsed < 240]
         late = [usage[name] for elapsed, usage in samples if elapsed > 480]
@@ -307,5 +314,6 @@ def test_memory_and_descriptors_stay_flat_for_ten_minutes(host):
             map(min, zip(*s, strict=True)) for s in (early, late)
         )
         print(f"{name}: {memory / MIB:.1f} to {late_memory / MIB:.1f} MiB, {fds} to {late_fds} fds")
-        assert late_memory < memory * 1.03 + 2 * MIB
-        assert late_fds <= fds + 2
+        if late_memory >= memory * 1.03 + 2 * MIB or late_fds > fds + 2:
+            grown.append(name)
+    assert not grown
