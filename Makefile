@@ -43,12 +43,12 @@ models: setup
 demo: setup
 	$(BIN)/python -m examples.demo
 
-# The tests that start no vLLM take one core, so they run beside the others.
-QUICK := tests/unit tests/simulation tests/stores tests/gpu
+# Most tests keep one core busy, so two files run at once. OpenMP's idle threads must then sleep:
+# spinning, they slow the other file's server tenfold.
+PYTEST_IN_PAIRS := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 test: models
-	$(BIN)/python -m pytest -q -m 'not slow' $(QUICK) > build/quick-tests.log 2>&1 & \
-	  $(BIN)/python -m pytest -m 'not slow' $(QUICK:%=--ignore=%); status=$$?; \
-	  wait $$! || status=1; cat build/quick-tests.log; exit $$status
+	$(PYTEST_IN_PAIRS) -m 'not slow and not alone'
+	$(BIN)/python -m pytest -m 'alone and not slow'
 
 slow-setup: models
 	$(BIN)/uv pip install --python $(BIN)/python --group slow-tests
@@ -66,7 +66,7 @@ BY_RELEASE := tests/layouts \
     races.py::test_a_load_that_fails_after_its_head_landed_leaves_no_nan_behind \
     strict_card.py::test_the_gpu_runner_zeroes_no_block_before_its_store_is_fenced)
 test-version: slow-setup
-	$(BIN)/python -m pytest -q $(BY_RELEASE)
+	$(PYTEST_IN_PAIRS) -q $(BY_RELEASE)
 
 test-versions:
 	failed=; for release in $(OLDER_VLLM) $(NEWEST_VLLM); do \

@@ -17,6 +17,8 @@ from ..support.host import eventually
 from ..support.models import model
 from ..support.server import Server, prompt
 
+pytestmark = pytest.mark.alone
+
 EATER = """
 import mmap, sys
 held = []

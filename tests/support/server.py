@@ -42,7 +42,10 @@ FLAGS = [
 PENDRA = ("--kv-connector", "pendra")
 TOLERANCE = 1e-3
 _ordering = threading.Lock()
-_ports = itertools.count(random.randrange(10_000, 28_000))
+# pytest-xdist's processes take ports in turn, so that no two pick the same.
+_lane = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_lanes = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+_ports = itertools.count(random.randrange(10_000, 28_000, _lanes) + _lane, _lanes)
 _log_numbers = itertools.count(1)
 
 

@@ -6,8 +6,10 @@ When a new one fails here, read how vLLM uses it. Then key it, or list it below.
 import copy
 import dataclasses
 import json
+import os
 import typing
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import msgspec
 import pytest
@@ -221,7 +223,8 @@ def unclassed(kind, is_named):
 @pytest.fixture(scope="module")
 def built():
     llava = configs.ModelConfig(str(model("llava")), dtype="bfloat16", enforce_eager=True)
-    return configs.VllmConfig(model_config=llava, device_config=configs.DeviceConfig("cpu"))
+    with patch.dict(os.environ):  # vLLM sets variables that later tests' servers would inherit.
+        yield configs.VllmConfig(model_config=llava, device_config=configs.DeviceConfig("cpu"))
 
 
 @pytest.fixture
