@@ -306,6 +306,7 @@ def test_memory_and_descriptors_stay_flat_for_ten_minutes(host):
         evictions = host.status().evictions
         print(dict(storm.counts), len(samples), evictions)
         assert min(evictions["ram"]["full"], evictions["disk"]["full"]) > 1000
+        assert not any(host.status().disk_errors.values())
     grown = []
     for name in processes:
         early = [usage[name] for elapsed, usage in samples if 120 < elapsed < 240]

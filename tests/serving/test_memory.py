@@ -136,6 +136,18 @@ def test_with_ram_off_a_long_prompt_loads_whole_from_disk(server, keeper_with):
         assert status.tiers["ram"].held_bytes <= status.tiers["ram"].limit_bytes
 
 
+def test_what_is_saved_after_a_disk_hit_hits_too(server, keeper_with):
+    """That hit has measured the drive, which changes how files are written."""
+    keeper_with(PENDRA_KV_RAM="off")
+    for number in range(2):
+        cold = server.complete(tokens := prompt(("measured", number), 330))
+        server.host.settle()
+        server.reset_pool()
+        answer, tiers = server.complete_from(tokens)
+        assert (tiers, answer.agrees_with(cold)) == ({"disk": 320}, True)
+    assert not any(server.host.status().disk_errors.values())
+
+
 def test_with_100_mib_to_spare_nothing_is_killed(host):
     with limited("memory", ("memory.limit_in_bytes", "16G"), ("memory.max", "16G")) as (_, cgroup):
         kind, folder = cgroup

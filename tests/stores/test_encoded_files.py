@@ -77,6 +77,14 @@ def set_a_key(rig, tmp_path):
     return folders.serving[0][1]
 
 
+def test_what_is_written_plain_to_a_drive_measured_as_quick_comes_back(rig, tmp_path):
+    rig.store.folders.current[0].reader.drive_rate.record(10**15, rig.now() - 1)
+    write(rig, "plain")
+    ((run, _),) = rig.store.recent("namespace")
+    assert (run.encoding, run.size) == (None, next(tmp_path.rglob(run.name)).stat().st_size)
+    assert read(rig, keys_of("plain", 4)).is_right()
+
+
 def test_only_a_drive_measured_as_slow_is_packed_and_a_key_refuses_what_had_none(rig, tmp_path):
     with patch.object(Packing, "pays", lambda *_: True):
         write(rig, "unmeasured")

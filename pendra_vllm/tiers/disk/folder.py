@@ -191,12 +191,13 @@ class Folder:
         return f"{self._bin}/{self._files_in_bin}{_SUFFIX}"
 
     def write(self, run: Run, shards: Sequence[Sequence[memoryview]], packs: bool = False) -> Run:
-        """Returns the run as it was written."""
+        """Returns the run as it was written. The size that was planned is only an upper bound."""
         path, described = self._runs / run.name, (run.layout, run.salt, run.keys)
 
         def write() -> Run:
             if not (self.key or packs):
-                return replace(run, checksums=runfile.write_run(path, *described, shards).checksums)
+                header = runfile.write_run(path, *described, shards)
+                return replace(run, checksums=header.checksums, size=runfile.file_size(*described))
             header, how, size = runfile.write_encoded(path, *described, shards, self.key, packs)
             return replace(run, checksums=header.checksums, encoding=how, size=size)
 
