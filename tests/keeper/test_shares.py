@@ -213,3 +213,14 @@ def test_a_tenant_that_waits_for_its_share_holds_up_no_other(host, engine):
     assert isinstance(reserve("other", "quiet")[1].result(5), p.Granted) and not waiting.done()
     engine.connection.notify(p.Release(first, True))
     assert isinstance(waiting.result(5), p.Granted)
+
+
+def test_a_store_waits_for_no_room_in_its_share_that_it_holds_itself(host, engine):
+    set_to(host, tenant_cap="25%", mode="memory")
+    engine.store(keys_of("held", 24), salt="own")
+    salt, names = salt_digest("own"), ("held", "new")
+    spans = [p.Span(keys_of(name, 24), Reach.RAM, 1, 0, salt) for name in names]
+    lease, answer = engine.connection.request(p.Reserve(spans))
+    assert isinstance(answer.result(20), p.Granted)
+    engine.connection.notify(p.Release(lease, True))
+    eventually(lambda: 0 < held(host, "own")["ram"] <= 32)

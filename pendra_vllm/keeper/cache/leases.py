@@ -302,7 +302,9 @@ class Leases:
     def _make_shares(self, pool: NamespacePool, salts: list[Salts]) -> bool:
         prompts = salts if self._ram.caps_tenants else ()
         counts = Counter(s for own in prompts for key, s in own.items() if key not in pool.blocks)
-        return all(self._ram.make_share(s, n * pool.block_bytes) for s, n in counts.items())
+        held = Counter(s for own in prompts for key, s in own.items() if key in pool.blocks)
+        size = pool.block_bytes
+        return all(self._ram.make_share(s, n * size, held[s] * size) for s, n in counts.items())
 
     def _has_memory(self, lease: Lease) -> bool:
         """Workers get a segment only once the keeper has faulted it in, and so paid for it."""

@@ -274,9 +274,12 @@ class RamTier:
         erasure.erased_bytes += sum(block.pool.block_bytes for block in gone)
         self.evict(gone, erasure.cause)
 
-    def make_share(self, salt: bytes, size: int) -> bool:
-        """Evicts the tenant's own, until so much more fits its cap. Retry as for `make_room`."""
-        most = max(self.tenant_limit - size, self.kept.sizes[salt])  # Or it could never fit.
+    def make_share(self, salt: bytes, size: int, spared: int = 0) -> bool:
+        """Evicts the tenant's own, until so much more fits its cap. Retry as for `make_room`.
+
+        `spared` is what the same lease holds already.
+        """
+        most = max(self.tenant_limit - size, self.kept.sizes[salt] + spared)  # Or it never fits.
         if (excess := self.held_by[salt] - most) > 0:
             self.is_shrinking |= self._evict_lowest(excess, "tenant_cap", salt=salt) == SLICE
         return self.held_by[salt] <= most
