@@ -1,7 +1,9 @@
 """Disk format 2: what only the disk does with a key, and when it packs."""
 
+import errno
 import itertools
 import os
+from contextlib import closing
 from unittest.mock import patch
 
 import numpy as np
@@ -83,6 +85,19 @@ def test_what_is_written_plain_to_a_drive_measured_as_quick_comes_back(rig, tmp_
     ((run, _),) = rig.store.recent("namespace")
     assert (run.encoding, run.size) == (None, next(tmp_path.rglob(run.name)).stat().st_size)
     assert read(rig, keys_of("plain", 4)).is_right()
+
+
+@pytest.mark.parametrize(("code", "is_charged"), [(errno.EROFS, False), (errno.ENOSPC, True)])
+def test_a_failed_write_spends_the_budget_only_if_it_may_have_worn_the_drive(
+    tmp_path, code, is_charged
+):
+    with (
+        closing(DiskRig(tmp_path, writes="100MiB")) as rig,
+        patch.object(runfile, "write_run", side_effect=OSError(code, os.strerror(code))) as failing,
+    ):
+        write(rig, "failed")
+        spent = rig.store.folders.current[0].writer.budget.spent
+    assert (failing.call_count, spent > 0) == (1, is_charged)
 
 
 def test_only_a_drive_measured_as_slow_is_packed_and_a_key_refuses_what_had_none(rig, tmp_path):

@@ -1,5 +1,6 @@
 """Writes one folder's files in threads, within its cap and budget. The keeper's loop owns it."""
 
+import errno
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,7 @@ WRITE_SECONDS = 10.0
 FILL = 0.95  # Of a cap, the share that one prompt may take.
 PAUSE_AFTER_ERROR_SECONDS = 2.0
 SHUNNED_SECONDS = 30.0  # After an error, while another drive works.
+MID_WRITE_ERRORS = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # They may cost wear.
 WRITES_SPENT = "The day's write budget (disk_writes) is nearly spent, so fewer copies are saved"
 
 
@@ -129,6 +131,8 @@ class Writer:
             self._stats.note_disk_error("write", result)
             self._error = f"Can't write to the cache folder: {result.strerror or result}"
             self._paused_until = self._clock() + PAUSE_AFTER_ERROR_SECONDS
+            if result.errno not in MID_WRITE_ERRORS:
+                self.budget.spend(-planned.size)
             return None
         self._error = None
         self._stats.disk_written_bytes += result.size
