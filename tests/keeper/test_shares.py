@@ -209,10 +209,13 @@ def test_a_tenant_that_waits_for_its_share_holds_up_no_other(host, engine):
 
     first, granted = reserve("first", "flood")
     assert isinstance(granted.result(5), p.Granted)
-    waiting = reserve("second", "flood")[1]
-    assert isinstance(reserve("other", "quiet")[1].result(5), p.Granted) and not waiting.done()
+    second, waiting = reserve("second", "flood")
+    other, granted = reserve("other", "quiet")
+    assert isinstance(granted.result(5), p.Granted) and not waiting.done()
     engine.connection.notify(p.Release(first, True))
     assert isinstance(waiting.result(5), p.Granted)
+    for lease in (second, other):  # Or their slots stay taken in the next test.
+        engine.connection.call(p.Release(lease, True), p.Done)
 
 
 def test_a_store_waits_for_no_room_in_its_share_that_it_holds_itself(host, engine):
@@ -224,3 +227,33 @@ def test_a_store_waits_for_no_room_in_its_share_that_it_holds_itself(host, engin
     assert isinstance(answer.result(20), p.Granted)
     engine.connection.notify(p.Release(lease, True))
     eventually(lambda: 0 < held(host, "own")["ram"] <= 32)
+
+
+@pytest.mark.parametrize("again", ["in another span", "as kept"])
+def test_a_held_block_counts_once_in_its_share(host, engine, again):
+    set_to(host, tenant_cap="25%", mode="memory")
+    for salt in "abc":
+        engine.store(keys_of(salt, 32), salt=salt)
+    for name in ("held", "spare"):
+        engine.store(keys_of(name, 16), salt="own")
+    salt, names = salt_digest("own"), ["held", "new"]
+    if again == "as kept":
+        assert keep(engine, keys_of("held", 16), salt="own")[0] == 16
+    else:
+        names.append("held")
+    spans = [p.Span(keys_of(name, 16), Reach.RAM, 1, 0, salt) for name in names]
+    lease, answer = engine.connection.request(p.Reserve(spans))
+    assert isinstance(answer.result(20), p.Granted)
+    engine.connection.call(p.Release(lease, True), p.Done)
+    assert [held(host, salt)["ram"] for salt in "abc"] == [32] * 3
+
+
+def test_a_load_waits_for_no_room_in_its_share_that_it_holds_itself(host, engine):
+    set_to(host, tenant_cap="25%")
+    store(host, engine, saved := keys_of("saved", 24), salt="own")
+    host.shut_down()
+    host.start_keeper()
+    with Borrower(host) as engine:
+        engine.store(private := keys_of("private", 24), private=True, salt="own")
+        eventually(lambda: engine.tiers(private + saved) == "r" * 24 + "d" * 24)
+        assert engine.loads_right(private + saved)

@@ -291,7 +291,7 @@ class Leases:
         elif may_make_room:
             self._ram.lease(present)
             salts = list(salts)
-            if not self._make_shares(pool, salts):
+            if not self._make_shares(pool, salts, present):
                 self._awaiting_share[lease] = None
             elif self._ram.make_room(pool, absent):
                 self._ram.add(pool, salts)
@@ -299,11 +299,16 @@ class Leases:
                 self._ram.lease(lease.blocks)
             self._ram.release(present)
 
-    def _make_shares(self, pool: NamespacePool, salts: list[Salts]) -> bool:
-        prompts = salts if self._ram.caps_tenants else ()
-        counts = Counter(s for own in prompts for key, s in own.items() if key not in pool.blocks)
-        held = Counter(s for own in prompts for key, s in own.items() if key in pool.blocks)
-        size = pool.block_bytes
+    def _make_shares(
+        self, pool: NamespacePool, salts: list[Salts], present: list[CachedBlock]
+    ) -> bool:
+        if not self._ram.caps_tenants:
+            return True
+        kept, size = self._ram.kept.keys.get(pool.layout.namespace, ()), pool.block_bytes
+        # By key, since the prompts of one lease may share blocks.
+        new = {key: s for own in salts for key, s in own.items() if key not in pool.blocks}
+        held = Counter({x.key: x.salt for x in present if x.key not in kept}.values())
+        counts = Counter(new.values())
         return all(self._ram.make_share(s, n * size, held[s] * size) for s, n in counts.items())
 
     def _has_memory(self, lease: Lease) -> bool:

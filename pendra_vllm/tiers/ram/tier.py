@@ -277,7 +277,7 @@ class RamTier:
     def make_share(self, salt: bytes, size: int, spared: int = 0) -> bool:
         """Evicts the tenant's own, until so much more fits its cap. Retry as for `make_room`.
 
-        `spared` is what the same lease holds already.
+        `spared` is what the same lease holds already, besides kept copies.
         """
         most = max(self.tenant_limit - size, self.kept.sizes[salt] + spared)  # Or it never fits.
         if (excess := self.held_by[salt] - most) > 0:
